@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.25)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(dlrt VERSION ${version} LANGUAGES CXX)
+
+option(DLRT_PYTHON "Build the Python bindings" OFF)
+option(DLRT_TESTS "Build the C++ tests" OFF)
+option(DLRT_BENCHMARKS "Build the C++ benchmarks" OFF)
+set(DLRT_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as thread")
+
+# Most of a file's compile time goes on torch's headers, so files are compiled in batches.
+option(CMAKE_UNITY_BUILD "Compile several files at once" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "How many")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(DLRT_SANITIZE)
+  add_compile_options(-fsanitize=${DLRT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${DLRT_SANITIZE})
+endif()
+
+include(cmake/Dependencies.cmake)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+add_subdirectory(cpp)
+if(DLRT_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(DLRT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(DLRT_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()

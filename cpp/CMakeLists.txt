@@ -1,0 +1,17 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(dlrt SHARED ${sources})
+add_library(dlrt::dlrt ALIAS dlrt)
+target_include_directories(dlrt PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
+                                PRIVATE src)
+target_compile_features(dlrt PUBLIC cxx_std_20)
+target_compile_definitions(dlrt PRIVATE DLRT_VERSION="${PROJECT_VERSION}")
+target_compile_options(dlrt PRIVATE -fno-semantic-interposition)
+
+# torch holds its own builds of fmt and cpp-httplib. Exporting only dlrt's names, and linking
+# cpp-httplib ahead of torch, keeps the two from resolving to each other.
+target_link_options(dlrt PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+target_link_libraries(dlrt PRIVATE dlrt::httplib dlrt::fmt dlrt::json dlrt::xxhash Threads::Threads
+                           PUBLIC dlrt::torch)
+
+set_target_properties(dlrt PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+install(TARGETS dlrt LIBRARY DESTINATION lib)

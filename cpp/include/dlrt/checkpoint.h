@@ -1,0 +1,123 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "dlrt/retention.h"
+#include "dlrt/stateful.h"
+#include "dlrt/stop_signal.h"
+
+namespace dlrt {
+
+class FileSystem;
+class SaveHandle;
+
+/// The objects that a checkpoint holds, by name.
+using State = std::vector<std::pair<std::string, std::shared_ptr<Stateful>>>;
+
+/// What may still be uncopied when `save` returns.
+enum class Overlap { None, Optimizer };
+
+struct CheckpointOptions {
+  std::optional<int64_t> every_steps;
+  std::optional<double> every_seconds = 600;
+  std::optional<int64_t> max_steps;
+  Retention retention;
+  std::shared_ptr<StopSignal> watcher;
+  Overlap overlap = Overlap::Optimizer;
+  /// The most staging memory to hold; by default, half of the host's memory.
+  std::optional<int64_t> staging_bytes;
+  /// Generators to treat as torch's own are: saved unasked, and put back after an evaluation.
+  std::shared_ptr<Stateful> generators;
+  /// Replaces the disk in dlrt's own tests.
+  std::shared_ptr<FileSystem> file_system;
+};
+
+struct RestoreOptions {
+  std::optional<int64_t> step;  ///< This step, in place of the newest.
+  bool best = false;            ///< The best by `Retention::keep_best`, in place of the newest.
+  /// Another run to start from while this one has no checkpoint. Once it has one, that is
+  /// resumed in full, and every option here is ignored.
+  std::optional<std::filesystem::path> source;
+  std::optional<std::vector<std::string>> only;  ///< Load just these names.
+  bool strict = true;                            ///< If false, load what fits and warn of the rest.
+};
+
+/// Saves a run in the background and brings it back to the same bits.
+///
+/// Calls from several threads are safe, and run one at a time. A failure in the background is
+/// thrown, once, by the next call. Failures are `CheckpointError`s.
+class CheckpointManager {
+ public:
+  /// Touches no file: a job that only restores leaves the directory as it is.
+  CheckpointManager(const std::filesystem::path& directory, const State& state,
+                    const CheckpointOptions& options = {});
+  CheckpointManager(const CheckpointManager&) = delete;
+  CheckpointManager& operator=(const CheckpointManager&) = delete;
+  ~CheckpointManager();  ///< Waits for saves in flight, and warns of one that failed.
+
+  /// Loads the newest good checkpoint and returns its step, or 0 if none was ever saved.
+  int64_t restore(const RestoreOptions& options = {});
+
+  /// Counts one step, and saves if one is due. After a notice, saves and throws `Preempted`.
+  void step();
+  int64_t current_step() const;
+  bool done() const;  ///< True from `max_steps` on.
+
+  /// Saves now, in the background. A given step becomes `current_step`.
+  SaveHandle save(std::optional<int64_t> step = std::nullopt);
+
+  /// Waits until the last save no longer reads the optimizer. See `Stateful::fenced`.
+  void fence();
+
+  /// Saves so that a resume comes back to this point. `end_evaluating` must follow unless this
+  /// throws; it puts the random state back.
+  SaveHandle begin_evaluating();
+  void end_evaluating();
+  /// While evaluating: after a notice, waits for the commit and throws `Preempted`.
+  void poll();
+
+  void wait();                         ///< Until every save so far is durable.
+  std::vector<int64_t> steps() const;  ///< The committed steps, ascending, each once.
+
+  /// The normal end of a run: saves any unsaved steps, then closes.
+  void finish();
+  /// Waits, and frees the staging memory and the watcher. Only reading is possible afterwards.
+  /// `finished` says whether `status.json` may call the run finished.
+  void close(bool finished = true);
+
+ private:
+  friend class SaveHandle;
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+struct Ticket;
+
+/// One save. Safe to copy, and to use from any thread.
+class SaveHandle {
+ public:
+  std::filesystem::path path() const;  ///< Where it is, once committed.
+  void wait() const;                   ///< Until it is durable. Throws if it failed.
+  void record(const Metrics& metrics) const;
+
+ private:
+  friend class CheckpointManager;
+  SaveHandle(std::weak_ptr<CheckpointManager::Impl> manager, std::shared_ptr<Ticket> ticket)
+      : manager_(std::move(manager)), ticket_(std::move(ticket)) {}
+
+  std::weak_ptr<CheckpointManager::Impl> manager_;
+  std::shared_ptr<Ticket> ticket_;
+};
+
+/// The newest checkpoint of a run, verified, as `{"step": …, "state": {name: …}}`.
+/// Unlike a restore, it needs no objects to load into and does not fall back.
+Value read_checkpoint(const std::filesystem::path& directory);
+
+}  // namespace dlrt

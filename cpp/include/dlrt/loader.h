@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "dlrt/source.h"
+#include "dlrt/stateful.h"
+
+namespace dlrt {
+
+struct LoaderOptions {
+  int64_t batch_size = 1;  ///< For each rank.
+  bool shuffle = false;
+  uint64_t seed = 0;
+  bool drop_last = false;
+  /// Whether to fill an epoch's last global batch from the epoch's start, so that all ranks get
+  /// equally many samples. If false, each sample is given exactly once.
+  bool pad = true;
+  int64_t rank = 0;
+  int64_t world_size = 1;
+  int64_t num_workers = 0;      ///< Threads that read ahead. With none, `next` does the reading.
+  int64_t prefetch_factor = 2;  ///< Batches ahead, for each worker.
+  c10::Device device = c10::kCPU;
+};
+
+/// One tensor for each of the source's fields. It stays valid for as long as it is held.
+using Batch = std::vector<at::Tensor>;
+
+/// Batches in an order that depends only on the seed and the epoch, from any position at once.
+/// Calls from several threads are safe, and run one at a time.
+class DataLoader final : public Stateful {
+ public:
+  DataLoader(std::shared_ptr<const data::Source> source, const LoaderOptions& options = {});
+  ~DataLoader() override;
+
+  /// Begins an iteration, and returns the token that `next` takes. After an unfinished iteration
+  /// it begins the next epoch; after a restore it goes on from the saved position.
+  int64_t start();
+  /// The iteration's next batch; or nothing at the end of the epoch, which then advances.
+  std::optional<Batch> next(int64_t iteration);
+  /// The batch that comes next, without using it up.
+  Batch peek();
+
+  int64_t size() const;  ///< This rank's batches in a whole epoch.
+  int64_t epoch() const;
+  int64_t position() const;  ///< Samples of this epoch that all ranks together have been handed.
+  /// Goes to the start of an epoch, unless a restore has just put the loader inside that one.
+  void set_epoch(int64_t epoch);
+
+  Value state_dict() const override;
+  void load_state_dict(const Value& state) override;
+  std::vector<std::string> mismatches(const Value& saved) const override;
+  void set_evaluating(bool evaluating) override;
+
+  /// For `for (const Batch& batch : loader)`.
+  class Iterator {
+   public:
+    explicit Iterator(DataLoader& loader)
+        : loader_(&loader), iteration_(loader.start()), batch_(loader.next(iteration_)) {}
+    const Batch& operator*() const { return batch_.value(); }
+    Iterator& operator++() {
+      batch_ = loader_->next(iteration_);
+      return *this;
+    }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !batch_; }
+
+   private:
+    DataLoader* loader_;
+    int64_t iteration_;
+    std::optional<Batch> batch_;
+  };
+  Iterator begin() { return Iterator(*this); }
+  static std::default_sentinel_t end() { return {}; }
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace dlrt

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dlrt/grad_scaler.h"
+
+namespace dlrt {
+
+/// Runs the operators of its scope, on this thread, under autocast. `kFloat` turns autocast off.
+class Autocast {
+ public:
+  Autocast(c10::DeviceType device, c10::ScalarType dtype);
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast();
+
+ private:
+  c10::DeviceType device_;
+  bool was_enabled_;
+  c10::ScalarType previous_dtype_;
+};
+
+struct MixedPrecisionOptions {
+  /// `kFloat`, `kBFloat16` or `kHalf`. By default, fp32 on a CPU; elsewhere bf16 if `native_bf16`,
+  /// and else fp16.
+  std::optional<c10::ScalarType> dtype;
+  bool native_bf16 = true;
+  int64_t accumulate = 1;  ///< Micro-batches in a window.
+  std::optional<double> clip_norm;
+  std::function<void()> scheduler;  ///< Called after each update that was not skipped.
+  /// The model's parameters by name, for messages and for saved gradients.
+  std::function<NamedTensors()> named_parameters;
+  /// Running statistics to mend when a forward pass overflows in fp16.
+  std::function<std::vector<at::Tensor>()> statistics;
+};
+
+/// The part of a training step from the loss to the update: scales, accumulates, unscales, clips
+/// and steps. Several optimizers step together or not at all. For one thread at a time.
+class MixedPrecision final : public Stateful {
+ public:
+  explicit MixedPrecision(std::vector<OptimizerRef> optimizers, MixedPrecisionOptions options = {});
+  ~MixedPrecision() override;
+
+  c10::ScalarType dtype() const;
+  c10::Device device() const;
+  GradScaler& scaler();
+
+  /// Hold the result through the forward pass.
+  [[nodiscard]] Autocast autocast();
+  /// What `autocast` does besides turning it on, for a caller that turns it on by other means.
+  void before_forward();
+
+  /// Adds a micro-batch's gradients to the window, and returns true if that ended it. The update
+  /// uses the mean of the losses, weighted by `weight` where given.
+  bool backward(const at::Tensor& loss, const std::optional<at::Tensor>& weight = std::nullopt);
+  /// Ends the window early. Returns false if it was empty.
+  bool flush();
+
+  /// The last window's gradient norm before clipping; undefined without `clip_norm`.
+  const at::Tensor& grad_norm() const;
+
+  Value state_dict() const override;
+  void load_state_dict(const Value& state) override;
+  std::vector<std::string> mismatches(const Value& saved) const override;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace dlrt

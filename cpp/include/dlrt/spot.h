@@ -1,0 +1,65 @@
+#pragma once
+
+#include <chrono>
+#include <csignal>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dlrt/error.h"
+#include "dlrt/stop_signal.h"
+
+namespace dlrt {
+
+struct Notice {
+  /// `Rebalance` means save once and go on; every other kind means save and stop.
+  enum class Kind { Interruption, Rebalance, Maintenance, Termination, Signal, Manual };
+
+  Kind kind = Kind::Manual;
+  /// When the process is expected to end. A rebalance warning has no deadline.
+  std::optional<std::chrono::system_clock::time_point> deadline;
+};
+
+/// The kind in lower case, such as "interruption".
+const char* name_of(Notice::Kind kind);
+
+struct SpotOptions {
+  /// The metadata service, as `http://host[:port]`. If empty, it is found as docs/spot.md says.
+  std::optional<std::string> endpoint;
+  double interval = 2.0;  ///< Seconds between polls.
+  std::vector<int> signals{SIGTERM, SIGUSR1};
+  double grace = 30.0;  ///< Seconds to the deadline of a notice that states none.
+};
+
+/// Learns that the instance or the job is about to end, from EC2's metadata service and from
+/// signals. Thread safe. Watchers may overlap, and close in any order.
+class SpotWatcher final : public StopSignal {
+ public:
+  explicit SpotWatcher(const SpotOptions& options = {});
+  SpotWatcher(const SpotWatcher&) = delete;
+  SpotWatcher& operator=(const SpotWatcher&) = delete;
+  ~SpotWatcher() override;
+
+  Action check() override;
+  bool stopping() override;
+
+  /// The first notice to stop; failing that, a rebalance warning; or nothing.
+  std::optional<Notice> notice();
+
+  /// Calls back on the watcher's own thread each time `notice` changes, and for one already there.
+  void on_notice(std::function<void(const Notice&)> callback);
+
+  void trigger();            ///< Asks for a stop, as a signal would.
+  [[noreturn]] void exit();  ///< Throws `Preempted`.
+
+  /// Stops polling and puts the signal handlers back. A notice that has come stays.
+  void close();
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace dlrt

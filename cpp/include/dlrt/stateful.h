@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "dlrt/value.h"
+
+namespace dlrt {
+
+/// Anything that a CheckpointManager saves. It is called only from the manager's caller.
+class Stateful {
+ public:
+  /// What the manager may assume about the state. From `Model` to `InPlace`, a restore writes
+  /// into the tensors that `state_dict` returned wherever they fit, and passes those same tensors
+  /// to `load_state_dict`.
+  enum class Role {
+    Model,      ///< A flat dict whose keys, shapes and types must match the checkpoint's.
+    Optimizer,  ///< The optimizer tree of docs/format.md.
+    InPlace,    ///< Any tree.
+    Other,      ///< Any tree; `load_state_dict` gets new tensors, and may keep them.
+  };
+
+  virtual ~Stateful() = default;
+
+  virtual Value state_dict() const = 0;
+  virtual void load_state_dict(const Value& state) = 0;
+
+  virtual Role role() const { return Role::Other; }
+
+  /// Why `saved` cannot be loaded, one line a reason. Its tensors have shapes but no data.
+  virtual std::vector<std::string> mismatches(const Value& /*saved*/) const { return {}; }
+
+  /// For an `Optimizer`: true promises that `CheckpointManager::fence` is called before its
+  /// per-parameter tensors change, so that they can be copied in the background.
+  virtual bool fenced() const { return false; }
+
+  /// For a `Model`: its trainable tensors, by which the manager notices replaced weights.
+  virtual std::vector<at::Tensor> parameters() const { return {}; }
+
+  /// Told before the save that opens an evaluation, and again when the evaluation ends.
+  virtual void set_evaluating(bool /*evaluating*/) {}
+};
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// A `Model` made of the tensors that `list` returns each time it is called.
+std::shared_ptr<Stateful> model_state(std::function<NamedTensors()> list);
+
+/// A `Model` made of the parameters and buffers of a `torch::nn::Module`.
+template <class Module>
+std::shared_ptr<Stateful> module_state(std::shared_ptr<Module> module) {
+  return model_state([module = std::move(module)] {
+    NamedTensors tensors = module->named_parameters().pairs();
+    for (auto& buffer : module->named_buffers().pairs()) tensors.push_back(std::move(buffer));
+    return tensors;
+  });
+}
+
+}  // namespace dlrt

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <vector>
+
+// Whole-model operations on gradients, with the arithmetic of torch's own.
+namespace dlrt {
+
+/// The gradients that `parameters` have; of a sparse one, its values.
+std::vector<at::Tensor> dense_gradients(std::span<const at::Tensor> parameters);
+
+/// Multiplies by `factor`. Returns a tensor beside it that is not 0 if any value was not finite.
+at::Tensor unscale_and_check(std::span<const at::Tensor> gradients, const at::Tensor& factor);
+
+/// Multiplies by a zero-dimensional tensor, without waiting for a device.
+void multiply(std::span<const at::Tensor> gradients, const at::Tensor& factor);
+
+/// As `torch.nn.utils.clip_grad_norm_`. Returns the norm before clipping.
+at::Tensor clip_by_norm(std::span<const at::Tensor> gradients, double max_norm);
+
+}  // namespace dlrt

@@ -1,0 +1,198 @@
+#include "dlrt/mixed_precision.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <cmath>
+#include <unordered_set>
+
+#include "amp/gradients.h"
+#include "amp/statistics_guard.h"
+#include "amp/window.h"
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+/// By then the scale has fallen 15 orders of magnitude, and cannot be the cause.
+constexpr int64_t max_skips = 50;
+
+}  // namespace
+
+class MixedPrecision::Impl {
+ public:
+  Impl(std::vector<OptimizerRef> all, MixedPrecisionOptions given)
+      : optimizers(std::move(all)), options(std::move(given)), window(options.accumulate) {
+    require(options.accumulate >= 1, "accumulate must be at least 1, not {}", options.accumulate);
+    require(options.clip_norm.value_or(1) > 0, "clip_norm must be above 0, not {}",
+            options.clip_norm.value_or(1));
+    const std::vector<at::Tensor> own = parameters();
+    require(!own.empty(), "MixedPrecision needs an optimizer with parameters");
+    device = own.front().device();
+    const c10::ScalarType lower = options.native_bf16 ? c10::kBFloat16 : c10::kHalf;
+    dtype = options.dtype.value_or(device.is_cpu() ? c10::kFloat : lower);
+    require(dtype == c10::kFloat || dtype == c10::kBFloat16 || dtype == c10::kHalf,
+            "dtype must be float32, bfloat16 or float16, not {}", c10::toString(dtype));
+    scaler = GradScaler({.enabled = dtype == c10::kHalf});
+  }
+
+  /// Each once, even if two optimizers share it.
+  std::vector<at::Tensor> parameters() const {
+    if (optimizers.size() == 1) return optimizers.front().parameters();
+    std::vector<at::Tensor> all;
+    std::unordered_set<const c10::TensorImpl*> seen;
+    for (const OptimizerRef& optimizer : optimizers) {
+      for (at::Tensor& parameter : optimizer.parameters()) {
+        if (seen.insert(parameter.unsafeGetTensorImpl()).second)
+          all.push_back(std::move(parameter));
+      }
+    }
+    return all;
+  }
+
+  /// By the model's names where it has them, and else by position.
+  NamedTensors named_parameters() const {
+    const NamedTensors listed =
+        options.named_parameters ? options.named_parameters() : NamedTensors();
+    std::unordered_map<const c10::TensorImpl*, std::string> names;
+    for (const auto& [name, tensor] : listed) names.emplace(tensor.unsafeGetTensorImpl(), name);
+    NamedTensors named;
+    for (at::Tensor& parameter : parameters()) {
+      const auto name = names.find(parameter.unsafeGetTensorImpl());
+      named.emplace_back(name != names.end() ? name->second : fmt::format("#{}", named.size()),
+                         std::move(parameter));
+    }
+    return named;
+  }
+
+  void mend_statistics() {
+    if (dtype == c10::kHalf && options.statistics) statistics.mend(options.statistics());
+  }
+
+  void update(const std::vector<at::Tensor>& own) {
+    window.end(own);
+    const at::Tensor found_inf = scaler.unscale_({.id = this, .parameters = [&] { return own; }});
+    const bool skipped = found_inf.defined() && found_inf.is_nonzero();
+    skips = skipped ? skips + 1 : 0;
+    // Named now, since clipping would spread a NaN to every gradient.
+    const std::string culprit = skips >= max_skips ? first_nonfinite() : "";
+    scaler.update();
+    if (options.clip_norm) clip(own, *options.clip_norm);
+    if (skips >= max_skips) {
+      fail(
+          "{} updates in a row were skipped, and the gradient of {} is still not finite at a loss "
+          "scale of {:g}. So the loss or the forward pass itself gives NaN or infinity: check the "
+          "data and the learning rate, or use bfloat16.",
+          skips, culprit, scaler.get_scale());
+    }
+    if (skipped) return;
+    for (const OptimizerRef& optimizer : optimizers) optimizer.step();
+    if (options.scheduler) options.scheduler();
+  }
+
+  const std::vector<OptimizerRef> optimizers;
+  const MixedPrecisionOptions options;
+  c10::Device device = c10::kCPU;
+  c10::ScalarType dtype = c10::kFloat;
+  GradScaler scaler;
+  Window window;
+  StatisticsGuard statistics;
+  int64_t skips = 0;  ///< In a row.
+  at::Tensor grad_norm;
+
+ private:
+  void clip(const std::vector<at::Tensor>& own, double max_norm) {
+    const at::NoGradGuard no_grad;
+    for (const at::Tensor& parameter : own) {
+      at::Tensor& gradient = parameter.mutable_grad();
+      // A norm needs repeated rows summed.
+      if (gradient.defined() && gradient.is_sparse()) gradient = gradient.coalesce();
+    }
+    grad_norm = clip_by_norm(dense_gradients(own), max_norm);
+  }
+
+  std::string first_nonfinite() const {
+    for (const auto& [name, parameter] : named_parameters()) {
+      for (const at::Tensor& gradient : dense_gradients({&parameter, 1})) {
+        if (!gradient.isfinite().all().is_nonzero()) return name;
+      }
+    }
+    return "a parameter";
+  }
+};
+
+MixedPrecision::MixedPrecision(std::vector<OptimizerRef> optimizers, MixedPrecisionOptions options)
+    : impl_(std::make_unique<Impl>(std::move(optimizers), std::move(options))) {}
+
+MixedPrecision::~MixedPrecision() = default;
+
+c10::ScalarType MixedPrecision::dtype() const {
+  return impl_->dtype;
+}
+
+c10::Device MixedPrecision::device() const {
+  return impl_->device;
+}
+
+GradScaler& MixedPrecision::scaler() {
+  return impl_->scaler;
+}
+
+const at::Tensor& MixedPrecision::grad_norm() const {
+  return impl_->grad_norm;
+}
+
+Autocast MixedPrecision::autocast() {
+  before_forward();
+  return {impl_->device.type(), impl_->dtype};
+}
+
+void MixedPrecision::before_forward() {
+  // Not at construction, since weights may be loaded between that and the first step.
+  if (!impl_->statistics.backup.defined()) impl_->mend_statistics();
+}
+
+bool MixedPrecision::backward(const at::Tensor& loss, const std::optional<at::Tensor>& weight) {
+  const std::vector<at::Tensor> parameters = impl_->parameters();
+  impl_->window.add(parameters, loss, weight, impl_->scaler);
+  impl_->mend_statistics();
+  if (!impl_->window.full()) return false;
+  impl_->update(parameters);
+  return true;
+}
+
+bool MixedPrecision::flush() {
+  if (impl_->window.count() == 0) return false;
+  // After a restore, a flush may be the first thing that the scaler sees.
+  const std::vector<at::Tensor> parameters = impl_->parameters();
+  impl_->scaler.scale(parameters.front().detach().new_ones({}));
+  impl_->update(parameters);
+  return true;
+}
+
+Value MixedPrecision::state_dict() const {
+  const NamedTensors named = impl_->window.count() > 0 ? impl_->named_parameters() : NamedTensors();
+  const at::Tensor& backup = impl_->statistics.backup;
+  return Value::Dict{{"scaler", impl_->scaler.state_dict()},
+                     {"skips", impl_->skips},
+                     {"statistics", backup.defined() ? Value(backup) : Value()},
+                     {"window", impl_->window.state_dict(named, impl_->scaler.get_scale())}};
+}
+
+std::vector<std::string> MixedPrecision::mismatches(const Value& saved) const {
+  return Window::mismatches(saved.at("window"), impl_->named_parameters());
+}
+
+void MixedPrecision::load_state_dict(const Value& state) {
+  if (const auto problems = mismatches(state); !problems.empty()) fail("{}", problems.front());
+  // A run that moves from bf16 to fp16, as to an older GPU, has no scale to take over.
+  if (const Value& scaler = state.at("scaler"); impl_->scaler.mismatches(scaler).empty()) {
+    impl_->scaler.load_state_dict(scaler);
+  }
+  impl_->skips = state.at("skips").as<int64_t>();
+  const Value& backup = state.at("statistics");
+  impl_->statistics.backup = backup.is_none() ? at::Tensor() : backup.as<at::Tensor>();
+  impl_->window.load_state_dict(state.at("window"), impl_->named_parameters(),
+                                impl_->scaler.get_scale());
+}
+
+}  // namespace dlrt

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "dlrt/grad_scaler.h"
+
+namespace dlrt {
+
+/// The gradients of the micro-batches since the last update.
+///
+/// Between micro-batches they are held here and not in the parameters, so that whatever another
+/// loss leaves there can be thrown away, as a GAN's discriminator needs.
+class Window {
+ public:
+  explicit Window(int64_t length) : length_(length) {}
+
+  int64_t count() const { return count_; }
+  bool full() const { return count_ >= length_; }
+
+  void add(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
+           const std::optional<at::Tensor>& weight, GradScaler& scaler);
+
+  /// Leaves the (still scaled) gradient of the weighted mean loss in the parameters, and empties.
+  void end(const std::vector<at::Tensor>& parameters);
+
+  /// `parameters` name the gradients, and `scale` is the loss scale that they carry.
+  Value state_dict(const NamedTensors& parameters, double scale) const;
+  void load_state_dict(const Value& state, const NamedTensors& parameters, double scale);
+  static std::vector<std::string> mismatches(const Value& saved, const NamedTensors& parameters);
+
+ private:
+  void hand_back(const std::vector<at::Tensor>& parameters);
+
+  int64_t length_;
+  int64_t count_ = 0;
+  at::Tensor total_weight_;  ///< Undefined while every weight has been the default, 1.
+  std::unordered_map<const c10::TensorImpl*, at::Tensor> held_;
+};
+
+}  // namespace dlrt

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/manifest.h"
+
+namespace dlrt {
+
+Environment current_environment();
+
+/// How the present environment differs from a recorded one, one line a change.
+std::vector<std::string> changes_since(const Environment& recorded);
+
+}  // namespace dlrt

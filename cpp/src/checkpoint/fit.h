@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dlrt/stateful.h"
+
+namespace dlrt {
+
+/// How a saved state fits a live object.
+struct Fit {
+  std::vector<std::string> problems;
+  /// What can be loaded in spite of the problems, if anything can.
+  std::optional<Value> state;
+};
+
+/// Compares by the object's role. `live` is its own state, which `Role::Other` does not need.
+/// Looks at no tensor's data.
+Fit fit_state(const Stateful& object, const Value& live, const Value& saved);
+
+}  // namespace dlrt

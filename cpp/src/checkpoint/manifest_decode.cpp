@@ -1,0 +1,186 @@
+#include <algorithm>
+#include <bit>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/dtypes.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/manifest_check.h"
+#include "support/hash.h"
+#include "support/report.h"
+#include "support/tree.h"
+
+namespace dlrt {
+namespace {
+
+using nlohmann::json;
+
+std::string_view unseal(std::string_view text) {
+  constexpr size_t digits = 32;
+  constexpr size_t lead = envelope_start.size() + digits + envelope_middle.size();
+  expect(text.size() >= lead + envelope_end.size() && text.starts_with(envelope_start) &&
+             text.substr(0, lead).ends_with(envelope_middle) && text.ends_with(envelope_end),
+         "it is cut short, or is not a manifest");
+  const std::string_view body = text.substr(lead, text.size() - lead - envelope_end.size());
+  expect(hash_of(std::as_bytes(std::span(body))) == text.substr(envelope_start.size(), digits),
+         "it does not match its checksum");
+  return body;
+}
+
+/// Refuses deep nesting before a parser spends memory on it. A level of a tree takes two of JSON.
+void check_nesting(std::string_view body) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < body.size(); ++i) {
+    const char c = body[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == '[' || c == '{') {
+      expect(++depth <= 2 * max_tree_depth + 16, "it is nested too deeply");
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+}
+
+const json::array_t& items_of(const json& node) {
+  return node.get_ref<const json::array_t&>();
+}
+
+int64_t decode_integer(const json& node) {
+  expect(node.is_number_integer() && (!node.is_number_unsigned() || node.get<int64_t>() >= 0),
+         "it has something else where a 64-bit integer belongs");
+  return node.get<int64_t>();
+}
+
+size_t decode_count(const json& node) {
+  const int64_t count = decode_integer(node);
+  expect(count >= 0, "it has a negative size");
+  return static_cast<size_t>(count);
+}
+
+std::vector<int64_t> decode_sizes(const json& node) {
+  expect(items_of(node).size() <= max_dimensions, "a tensor has too many dimensions");
+  std::vector<int64_t> sizes;
+  for (const json& size : node) sizes.push_back(static_cast<int64_t>(decode_count(size)));
+  return sizes;
+}
+
+Value decode_tree(const json& node, size_t tensor_count) {
+  if (node.is_null()) return {};
+  if (node.is_boolean()) return node.get<bool>();
+  if (node.is_number_float()) return node.get<double>();
+  if (node.is_number()) return decode_integer(node);
+  if (node.is_string()) return node.get<std::string>();
+
+  expect(node.is_array() || node.size() == 1, "a value has no single type");
+  const json::array_t& content = items_of(node.is_array() ? node : node.front());
+  Value::List items;
+  items.reserve(content.size());
+  for (const json& item : content) items.push_back(decode_tree(item, tensor_count));
+  if (node.is_array()) return items;
+
+  const std::string& tag = node.begin().key();
+  if (tag == "dict") {
+    expect(items.size() % 2 == 0, "a dict has a key with no value");
+    Value::Dict dict;
+    dict.reserve(items.size() / 2);
+    for (size_t i = 0; i < items.size(); i += 2) {
+      dict.emplace_back(std::move(items[i]), std::move(items[i + 1]));
+    }
+    return dict;
+  }
+  if (tag == "float") {
+    expect(items.size() == 1, "a float has no single value");
+    return std::bit_cast<double>(decode_integer(content[0]));
+  }
+  if (tag == tensor_tag) {
+    expect(items.size() == 1 && decode_count(content[0]) < tensor_count,
+           "it refers to a tensor that it does not list");
+  }
+  return Value::Tagged{tag, std::move(items)};
+}
+
+TensorRecord decode_tensor(const json& node) {
+  const StoredType* type = stored_type(node.at("dtype").get<std::string>());
+  expect(type != nullptr, "a tensor has an unknown type");
+  TensorRecord tensor{.name = node.at("name"),
+                      .dtype = type->dtype,
+                      .shape = decode_sizes(node.at("shape")),
+                      .device = node.at("device")};
+  if (node.contains("dim_order")) tensor.dim_order = decode_sizes(node["dim_order"]);
+  for (const json& chunk : items_of(node.at("chunks"))) {
+    tensor.chunks.push_back({.file = decode_count(chunk.at("file")),
+                             .begin = decode_count(chunk.at("begin")),
+                             .bytes = decode_count(chunk.at("bytes")),
+                             .offset = decode_sizes(chunk.at("offset")),
+                             .shape = decode_sizes(chunk.at("shape")),
+                             .hash = chunk.at("xxh3")});
+  }
+  return tensor;
+}
+
+Manifest decode_body(const json& body) {
+  if (const int64_t version = decode_integer(body.at("version")); version != format_version) {
+    expect(version > format_version, "it has no valid version");
+    fail<CheckpointError>("it has format version {}, and this dlrt reads up to {}. Upgrade dlrt.",
+                          version, format_version);
+  }
+  Manifest manifest;
+  manifest.step = decode_integer(body.at("step"));
+  if (const json& parent = body.at("parent"); !parent.is_null()) {
+    manifest.parent = CheckpointId::parse(parent.get<std::string>());
+    expect(manifest.parent.has_value(), "its parent is not the name of a checkpoint");
+  }
+  body.at("environment").get_to(manifest.environment);
+  body.at("nonfinite").get_to(manifest.nonfinite);
+  for (const json& file : items_of(body.at("files"))) {
+    manifest.files.push_back({.path = file.at("path"),
+                              .bytes = decode_count(file.at("bytes")),
+                              .header_bytes = decode_count(file.at("header_bytes")),
+                              .header_hash = file.at("header_xxh3")});
+  }
+  for (const json& tensor : items_of(body.at("tensors"))) {
+    manifest.tensors.push_back(decode_tensor(tensor));
+  }
+  manifest.state = decode_tree(body.at("state"), manifest.tensors.size());
+  manifest.ranks = decode_tree(body.at("ranks"), manifest.tensors.size());
+  return manifest;
+}
+
+}  // namespace
+
+void throw_unreadable(const std::system_error& error) {
+  for (const int gone : {ENOENT, ENOTDIR, EIO, EFBIG, ELOOP, EBADMSG, EUCLEAN}) {
+    if (error.code().value() == gone) throw Damage(error.what());
+  }
+  fail<CheckpointError>("cannot read {}. Nothing was changed.", error.what());
+}
+
+Manifest decode_manifest(std::string_view text) {
+  const std::string_view body = unseal(text);
+  check_nesting(body);
+  try {
+    Manifest manifest = decode_body(json::parse(body));
+    check_manifest(manifest);
+    return manifest;
+  } catch (const json::exception& error) {
+    fail<Damage>("it is malformed ({:.200})", error.what());
+  }
+}
+
+Manifest load_manifest(FileSystem& disk, const Path& checkpoint) {
+  const Path path = checkpoint / manifest_name;
+  try {
+    return decode_manifest(read_text(disk, path, max_manifest_bytes));
+  } catch (const std::system_error& error) {
+    throw_unreadable(error);
+  } catch (const Damage& error) {
+    fail<Damage>("{}: {}", path.string(), error.what());
+  } catch (const CheckpointError& error) {
+    fail<CheckpointError>("cannot read {}: {}", path.string(), error.what());
+  }
+}
+
+}  // namespace dlrt

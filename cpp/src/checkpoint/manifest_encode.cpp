@@ -1,0 +1,108 @@
+#include <bit>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/dtypes.h"
+#include "checkpoint/manifest.h"
+#include "support/hash.h"
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+using nlohmann::json;
+
+json encode_tree(const Value& value);
+
+json encode_items(const Value::List& items) {
+  json result = json::array();
+  for (const Value& item : items) result.push_back(encode_tree(item));
+  return result;
+}
+
+json with_tag(const std::string& tag, json content) {
+  json result = json::object();
+  result[tag] = std::move(content);
+  return result;
+}
+
+json encode_tree(const Value& value) {
+  if (const auto* flag = value.get_if<bool>()) return *flag;
+  if (const auto* integer = value.get_if<int64_t>()) return *integer;
+  if (const auto* text = value.get_if<std::string>()) return *text;
+  if (const auto* list = value.get_if<Value::List>()) return encode_items(*list);
+  if (const auto* real = value.get_if<double>()) {
+    if (std::isfinite(*real)) return *real;
+    return with_tag("float", json::array({std::bit_cast<int64_t>(*real)}));
+  }
+  if (const auto* tagged = value.get_if<Value::Tagged>()) {
+    return with_tag(tagged->tag, encode_items(tagged->items));
+  }
+  if (const auto* dict = value.get_if<Value::Dict>()) {
+    json items = json::array();
+    for (const auto& [key, item] : *dict) {
+      items.push_back(encode_tree(key));
+      items.push_back(encode_tree(item));
+    }
+    return with_tag("dict", std::move(items));
+  }
+  return nullptr;
+}
+
+json encode_tensor(const TensorRecord& tensor) {
+  json result;
+  result["name"] = tensor.name;
+  result["dtype"] = stored_type(tensor.dtype)->name;
+  result["shape"] = tensor.shape;
+  result["device"] = tensor.device;
+  if (!tensor.dim_order.empty()) result["dim_order"] = tensor.dim_order;
+  json& chunks = result["chunks"] = json::array();
+  for (const Chunk& chunk : tensor.chunks) {
+    json& entry = chunks.emplace_back();
+    entry["file"] = chunk.file;
+    entry["begin"] = chunk.begin;
+    entry["bytes"] = chunk.bytes;
+    entry["offset"] = chunk.offset;
+    entry["shape"] = chunk.shape;
+    entry["xxh3"] = chunk.hash;
+  }
+  return result;
+}
+
+}  // namespace
+
+std::string seal_manifest(std::string_view body) {
+  return fmt::format("{}{}{}{}{}", envelope_start, hash_of(std::as_bytes(std::span(body))),
+                     envelope_middle, body, envelope_end);
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  json body;
+  body["version"] = format_version;
+  body["step"] = manifest.step;
+  body["parent"] = manifest.parent ? json(manifest.parent->name()) : json(nullptr);
+  body["environment"] = manifest.environment;
+  body["nonfinite"] = manifest.nonfinite;
+  body["state"] = encode_tree(manifest.state);
+  body["ranks"] = encode_tree(manifest.ranks);
+  json& files = body["files"] = json::array();
+  for (const FileRecord& file : manifest.files) {
+    files.push_back({{"path", file.path},
+                     {"bytes", file.bytes},
+                     {"header_bytes", file.header_bytes},
+                     {"header_xxh3", file.header_hash}});
+  }
+  json& tensors = body["tensors"] = json::array();
+  for (const TensorRecord& tensor : manifest.tensors) tensors.push_back(encode_tensor(tensor));
+
+  std::string text = seal_manifest(body.dump());
+  if (text.size() > max_manifest_bytes) {
+    fail<CheckpointError>(
+        "the manifest would take {} bytes, and the limit is {}. Hold long lists of numbers in "
+        "tensors or NumPy arrays.",
+        text.size(), max_manifest_bytes);
+  }
+  return text;
+}
+
+}  // namespace dlrt

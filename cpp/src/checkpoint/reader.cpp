@@ -1,0 +1,172 @@
+#include "checkpoint/reader.h"
+
+#include <atomic>
+#include <mutex>
+
+#include "checkpoint/snapshot.h"
+#include "checkpoint/tensor_bytes.h"
+#include "support/hash.h"
+#include "support/report.h"
+#include "support/threads.h"
+
+namespace dlrt {
+
+Reader::Reader(FileSystem& disk, Path checkpoint, const Manifest& manifest, Staging& staging)
+    : disk_(disk), checkpoint_(std::move(checkpoint)), manifest_(manifest), staging_(staging) {}
+
+Reader::Source& Reader::open(size_t file) {
+  if (const auto known = sources_.find(file); known != sources_.end()) return known->second;
+  const FileRecord& record = manifest_.files[file];
+  const bool shared = record.path.starts_with("blobs/");
+  Source source{.path = (shared ? checkpoint_.parent_path() : checkpoint_) / record.path};
+  try {
+    source.file = disk_.open(source.path, Access::Direct);
+    if (const size_t size = source.file->size(); size != record.bytes) {
+      fail<Damage>("{} has {} bytes, and should have {}", source.path.string(), size, record.bytes);
+    }
+  } catch (const std::system_error& error) {
+    throw_unreadable(error);
+  }
+  source.extents.push_back({.begin = 0, .bytes = record.header_bytes, .item = items_.size()});
+  items_.push_back({.name = "the header", .hash = record.header_hash});
+  return sources_.emplace(file, std::move(source)).first->second;
+}
+
+at::Tensor Reader::read_new(size_t tensor) {
+  // The files must bear out the recorded size before any memory is spent on it.
+  for (const Chunk& chunk : manifest_.tensors[tensor].chunks) open(chunk.file);
+  at::Tensor result = allocate_like(manifest_.tensors[tensor]);
+  add(tensor, result, false);
+  return result;
+}
+
+void Reader::read_into(size_t tensor, const at::Tensor& live) {
+  add(tensor, live, true);
+  overwritten_.push_back(live);
+}
+
+void Reader::add(size_t tensor, const at::Tensor& into, bool live) {
+  const TensorRecord& record = manifest_.tensors[tensor];
+  for (const Chunk& chunk : record.chunks) {
+    at::Tensor box = into;
+    for (int64_t dim = 0; record.chunks.size() > 1 && dim < into.dim(); ++dim) {
+      box = box.narrow(dim, chunk.offset[dim], chunk.shape[dim]);
+    }
+    Source& source = open(chunk.file);
+    source.extents.push_back({chunk.begin, chunk.bytes, items_.size()});
+    items_.push_back({record.name, chunk.hash, std::move(box), live});
+  }
+}
+
+std::vector<Reader::Piece> Reader::cut_into_pieces() {
+  std::vector<Piece> pieces;
+  const size_t slab = staging_.slab_bytes();
+  for (auto& [index, source] : sources_) {
+    std::ranges::sort(source.extents, {}, &Extent::begin);
+    for (const Extent& extent : source.extents) {
+      const size_t end = extent.begin + extent.bytes;
+      for (size_t at = extent.begin; at < end;) {
+        if (pieces.empty() || pieces.back().source != &source || at >= pieces.back().begin + slab) {
+          pieces.push_back({.source = &source, .begin = at / block_bytes * block_bytes});
+        }
+        Piece& piece = pieces.back();
+        at = std::min(end, piece.begin + slab);
+        piece.bytes = at - piece.begin;
+        piece.has_live = piece.has_live || items_[extent.item].live;
+      }
+    }
+  }
+  return pieces;
+}
+
+void Reader::verify() {
+  pieces_ = cut_into_pieces();
+  const auto live = static_cast<size_t>(std::ranges::count(pieces_, true, &Piece::has_live));
+  held_ = live + io_threads <= staging_.budget_slabs();
+  staging_.allow(std::min((held_ ? live : 0) + io_threads, pieces_.size()));
+  try {
+    read_pieces(held_ ? Pass::VerifyAndHold : Pass::Verify);
+  } catch (const std::system_error& error) {
+    throw_unreadable(error);
+  }
+}
+
+void Reader::apply() {
+  for (const at::Tensor& tensor : overwritten_) {
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+  if (held_) {
+    std::atomic<size_t> next = 0;
+    run_on_threads(std::min(copy_threads(), pieces_.size() / 4), [&] {
+      for (size_t index = next++; index < pieces_.size(); index = next++) {
+        if (pieces_[index].slab) scatter(pieces_[index], true);
+      }
+    });
+  } else if (!overwritten_.empty()) {
+    for (auto& [index, source] : sources_) {
+      std::erase_if(source.extents, [&](const Extent& part) { return !items_[part.item].live; });
+    }
+    pieces_ = cut_into_pieces();
+    try {
+      read_pieces(Pass::Apply);
+    } catch (const std::runtime_error& error) {
+      fail<CheckpointError>("{} on a second reading. The state is partly restored: restore again.",
+                            error.what());
+    }
+  }
+  pieces_.clear();
+}
+
+void Reader::read_pieces(Pass pass) {
+  std::mutex claim_mutex;  // Slabs go to pieces in order, or a small budget would deadlock.
+  size_t claimed = 0;
+  Turnstile hashing;
+  Hasher hasher;
+
+  const auto read_next = [&] {
+    std::unique_lock claim(claim_mutex);
+    if (claimed == pieces_.size()) return false;
+    const size_t index = claimed++;
+    const Piece& plan = pieces_[index];
+    Piece piece{plan.source, plan.begin, plan.bytes, plan.has_live, staging_.acquire()};
+    claim.unlock();
+
+    const Source& source = *piece.source;
+    const std::span window(piece.slab.get(), round_up(piece.bytes, block_bytes));
+    if (source.file->read(piece.begin, window) < piece.bytes) {
+      fail<Damage>("{} is cut short", source.path.string());
+    }
+    const bool passed = hashing.pass(index, [&] {
+      for_each_part(source.extents, piece.begin, window.first(piece.bytes), [&](const Part& part) {
+        hasher.add(part.data);
+        if (part.is_last && hasher.finish() != items_[part.item].hash) {
+          fail<Damage>("{}: {} does not match its checksum", source.path.string(),
+                       items_[part.item].name);
+        }
+      });
+    });
+    if (!passed) return false;
+    scatter(piece, pass == Pass::Apply);
+    if (pass == Pass::VerifyAndHold && piece.has_live) pieces_[index].slab = std::move(piece.slab);
+    return true;
+  };
+  run_on_threads(
+      std::min(io_threads, pieces_.size()),
+      [&] {
+        while (read_next()) {
+        }
+      },
+      [&] { hashing.break_open(); });
+}
+
+void Reader::scatter(const Piece& piece, bool live) const {
+  for_each_part(piece.source->extents, piece.begin, {piece.slab.get(), piece.bytes},
+                [&](const Part& part) {
+                  const Item& item = items_[part.item];
+                  if (item.into.defined() && item.live == live) {
+                    copy_in(item.into, part.offset, part.data);
+                  }
+                });
+}
+
+}  // namespace dlrt

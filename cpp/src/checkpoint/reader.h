@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "checkpoint/extent.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/staging.h"
+
+namespace dlrt {
+
+/// Brings some of one checkpoint's tensors back, and verifies every byte that it reads.
+/// Call `read_new` and `read_into` as needed, then `verify`, then `apply`.
+class Reader {
+ public:
+  Reader(FileSystem& disk, Path checkpoint, const Manifest& manifest, Staging& staging);
+
+  /// A new tensor, which `verify` fills.
+  at::Tensor read_new(size_t tensor);
+  /// Has `apply` overwrite a tensor that is in use.
+  void read_into(size_t tensor, const at::Tensor& live);
+
+  /// Reads everything once, and changes no tensor that is in use. Throws `Damage`.
+  void verify();
+  /// Fills the tensors that are in use: from staging memory if the budget could hold them, or
+  /// else by reading them again.
+  void apply();
+
+ private:
+  struct Source {
+    Path path;
+    std::unique_ptr<File> file;
+    std::vector<Extent> extents;  ///< Each item is an index in `items_`.
+  };
+  /// A chunk, or a file's header, which goes nowhere.
+  struct Item {
+    std::string_view name;
+    std::string_view hash;
+    at::Tensor into;
+    bool live = false;
+  };
+  struct Piece {
+    const Source* source = nullptr;
+    size_t begin = 0;
+    size_t bytes = 0;
+    bool has_live = false;
+    Staging::Slab slab;
+  };
+  enum class Pass { Verify, VerifyAndHold, Apply };
+
+  Source& open(size_t file);
+  void add(size_t tensor, const at::Tensor& into, bool live);
+  std::vector<Piece> cut_into_pieces();
+  void read_pieces(Pass pass);
+  void scatter(const Piece& piece, bool live) const;
+
+  FileSystem& disk_;
+  Path checkpoint_;
+  const Manifest& manifest_;
+  Staging& staging_;
+  std::map<size_t, Source> sources_;
+  std::vector<Item> items_;
+  std::vector<at::Tensor> overwritten_;
+  bool held_ = false;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace dlrt

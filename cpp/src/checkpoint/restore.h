@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checkpoint/run_directory.h"
+#include "checkpoint/staging.h"
+#include "dlrt/checkpoint.h"
+
+namespace dlrt {
+
+/// What a restore is for.
+struct RestoreTarget {
+  const State& state;
+  Stateful& random;
+  const std::optional<Best>& best;
+  Staging& staging;
+};
+
+struct Restored {
+  int64_t step = 0;
+  std::optional<CheckpointId> id;  ///< Empty unless it was one of this run's own checkpoints.
+};
+
+/// Picks the checkpoint that `options` ask for and loads it, falling back past damaged ones.
+Restored restore_run(RunDirectory& run, const RestoreTarget& target, const RestoreOptions& options);
+
+}  // namespace dlrt

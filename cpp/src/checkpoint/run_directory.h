@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/catalog.h"
+#include "support/file_system.h"
+
+namespace dlrt {
+
+/// The files of one run, around its checkpoints: generations, commits, metrics and status.
+/// `list` and `steps` are thread safe; the rest is for one thread at a time.
+class RunDirectory {
+ public:
+  RunDirectory(std::shared_ptr<FileSystem> disk, const Path& path);
+
+  const Path& path() const { return path_; }
+  FileSystem& disk() const { return *disk_; }
+  const std::shared_ptr<FileSystem>& shared_disk() const { return disk_; }
+
+  std::vector<CheckpointId> list() const;  ///< Newest first.
+  std::vector<int64_t> steps() const;
+  /// `list`, with what retention needs. `finite` is set only on the newest that is.
+  std::vector<Entry> entries();
+  void mark_damaged(const CheckpointId& id);
+
+  /// Makes this job the run's writer, and returns its generation.
+  int64_t claim();
+  /// Throws if another job has claimed the run since.
+  void check_claim() const;
+
+  /// Where a checkpoint is written; `commit` then gives it its name, durably.
+  Path begin(const CheckpointId& id);
+  void commit(const CheckpointId& id, bool finite);
+
+  /// Adds to a checkpoint's metrics. Returns false if it no longer exists.
+  bool record(const CheckpointId& id, const Metrics& metrics);
+  void write_status(std::string_view status, int64_t step);
+  /// Whether `step` is the newest, and the status does not say that the run is finished.
+  bool is_unfinished_at(int64_t step) const;
+
+  /// Takes checkpoints out of the run at once, leaving their files to `sweep`.
+  void retire(const std::vector<CheckpointId>& ids);
+  /// Deletes what retired checkpoints, failed saves and killed jobs have left.
+  void sweep();
+
+ private:
+  struct Known {
+    std::optional<Metrics> metrics;
+    std::optional<bool> finite;
+    bool damaged = false;
+    bool pinned = false;
+  };
+
+  std::vector<DirectoryEntry> listing() const;
+  int64_t newest_generation() const;
+  Known& known(const CheckpointId& id);
+  void replace(const std::string& name, std::string_view text);
+  void delete_retired(const Path& directory, const CheckpointId& id);
+
+  std::shared_ptr<FileSystem> disk_;
+  Path path_;
+  int64_t generation_ = 0;
+  std::map<std::string, Known> known_;
+};
+
+}  // namespace dlrt

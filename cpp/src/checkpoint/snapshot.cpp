@@ -1,0 +1,123 @@
+#include "checkpoint/snapshot.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+
+#include "checkpoint/tensor_bytes.h"
+#include "support/threads.h"
+
+namespace dlrt {
+
+size_t copy_threads() {
+  return static_cast<size_t>(std::clamp(at::get_num_threads(), 1, 16));
+}
+
+Snapshot::Snapshot(Layout layout, Staging& staging)
+    : layout_(std::move(layout)), staging_(staging) {
+  for (size_t index = 0; index < layout_.files.size(); ++index) {
+    const FilePlan& file = layout_.files[index];
+    for (size_t begin = 0; begin < file.data_bytes; begin += staging.slab_bytes()) {
+      pieces_.push_back({index, begin, std::min(staging.slab_bytes(), file.data_bytes - begin)});
+    }
+    if (!file.deferred) {
+      immediate_pieces_ = pieces_.size();
+      continue;
+    }
+    for (const Extent& extent : file.extents) {
+      // An alias keeps the memory alive even if the optimizer's tensor is pointed elsewhere.
+      at::Tensor& source = layout_.sources[extent.item];
+      source = source.detach();
+      versions_.emplace_back(source, source._version());
+    }
+  }
+  slabs_.resize(pieces_.size());
+  staging.allow(pieces_.size());
+  // Writing would take cores from the copy that the trainer is waiting for, so it starts after
+  // that copy, unless the copy needs it to free slabs.
+  writable_ = immediate_pieces_ > staging.budget_slabs();
+}
+
+void Snapshot::copy() {
+  fill_until(immediate_pieces_, copy_threads());
+  for (const FilePlan& file : layout_.files) {
+    if (file.deferred) continue;
+    for (const Extent& extent : file.extents) layout_.sources[extent.item].reset();
+  }
+  if (immediate_pieces_ < pieces_.size()) {
+    copier_ = start_thread("dlrt-copy", [this] { fill_until(pieces_.size(), 1); });
+  }
+  const std::scoped_lock lock(mutex_);
+  writable_ = true;
+  changed_.notify_all();
+}
+
+bool Snapshot::copied() {
+  const std::scoped_lock lock(mutex_);
+  return filled_ == pieces_.size() || abandoned_;
+}
+
+void Snapshot::fence() {
+  if (!copied()) fill_until(pieces_.size(), copy_threads());
+  if (copier_.joinable()) copier_.join();
+  intact();
+  versions_.clear();
+  layout_.sources.clear();
+}
+
+bool Snapshot::intact() {
+  const std::scoped_lock lock(mutex_);
+  if (!intact_) {
+    intact_ = std::ranges::all_of(
+        versions_, [](const auto& seen) { return seen.first._version() == seen.second; });
+  }
+  return *intact_;
+}
+
+Staging::Slab Snapshot::take(size_t piece) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return abandoned_ || (writable_ && slabs_[piece]); });
+  if (abandoned_) std::rethrow_exception(abandoned_);
+  return std::move(slabs_[piece]);
+}
+
+void Snapshot::abandon(const std::exception_ptr& why) {
+  const std::scoped_lock lock(mutex_);
+  if (!abandoned_) abandoned_ = why;
+  for (Staging::Slab& slab : slabs_) slab.reset();
+  changed_.notify_all();
+}
+
+void Snapshot::fill_until(size_t end, size_t threads) {
+  // Below a few slabs, starting a thread costs more than it saves.
+  run_on_threads(std::min(threads, end / 4), [&] {
+    try {
+      fill_pieces(end);
+    } catch (...) {
+      abandon(std::current_exception());
+    }
+  });
+}
+
+void Snapshot::fill_pieces(size_t end) {
+  while (true) {
+    std::unique_lock claim(claim_mutex_);
+    if (claimed_ >= end) return;
+    const size_t index = claimed_++;
+    Staging::Slab slab = staging_.acquire();
+    claim.unlock();
+
+    const Piece& piece = pieces_[index];
+    for_each_part(
+        layout_.files[piece.file].extents, piece.begin, {slab.get(), piece.bytes},
+        [&](const Part& part) { copy_out(layout_.sources[part.item], part.offset, part.data); });
+
+    const std::scoped_lock lock(mutex_);
+    if (abandoned_) return;
+    slabs_[index] = std::move(slab);
+    ++filled_;
+    if (writable_) changed_.notify_all();
+  }
+}
+
+}  // namespace dlrt

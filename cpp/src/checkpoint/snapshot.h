@@ -1,0 +1,74 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "checkpoint/layout.h"
+#include "checkpoint/staging.h"
+
+namespace dlrt {
+
+/// One save's passage through staging memory: the trainer's side copies tensors into slabs, and
+/// the writer takes the slabs in order.
+///
+/// Only the trainer's side ever lets go of a tensor, since that may need Python's lock.
+class Snapshot {
+ public:
+  /// As much of one file's data as fits a slab.
+  struct Piece {
+    size_t file = 0;
+    size_t begin = 0;
+    size_t bytes = 0;
+  };
+
+  Snapshot(Layout layout, Staging& staging);
+
+  /// The trainer's side. `copy` returns once all but the deferred files are copied, and `fence`
+  /// once those are too. Both must be called, in that order.
+  void copy();
+  bool copied();  ///< Whether `fence` would not wait.
+  void fence();
+
+  /// The writer's side. `take` waits for the piece, and throws if the snapshot was abandoned.
+  Manifest& manifest() { return layout_.manifest; }
+  const std::vector<FilePlan>& files() const { return layout_.files; }
+  const std::vector<Piece>& pieces() const { return pieces_; }
+  Staging::Slab take(size_t piece);
+  void abandon(const std::exception_ptr& why);
+
+  /// Once all is copied: whether no deferred tensor has changed since the save began. The first
+  /// answer stands, so a change after it, such as the optimizer's next step, does no harm.
+  bool intact();
+
+ private:
+  void fill_until(size_t end, size_t threads);
+  void fill_pieces(size_t end);
+
+  Layout layout_;
+  Staging& staging_;
+  std::vector<Piece> pieces_;
+  size_t immediate_pieces_ = 0;
+  std::vector<std::pair<at::Tensor, int64_t>> versions_;
+
+  std::mutex claim_mutex_;  ///< Slabs go to pieces in order, or a small budget would deadlock.
+  size_t claimed_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Staging::Slab> slabs_;
+  size_t filled_ = 0;
+  bool writable_ = false;
+  std::exception_ptr abandoned_;
+  std::optional<bool> intact_;
+
+  std::jthread copier_;
+};
+
+/// How many threads copy between tensors and staging memory: as many as torch computes with.
+size_t copy_threads();
+
+}  // namespace dlrt

@@ -1,0 +1,51 @@
+#include "checkpoint/staging.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace dlrt {
+namespace {
+
+constexpr size_t largest_slab = size_t{8} << 20;
+
+}  // namespace
+
+Staging::Staging(size_t budget_bytes)
+    : slab_bytes_(std::clamp(std::bit_floor(budget_bytes / io_threads), block_bytes, largest_slab)),
+      budget_slabs_(std::max<size_t>(budget_bytes / slab_bytes_, 1)) {}
+
+void Staging::allow(size_t slabs) {
+  const std::scoped_lock lock(mutex_);
+  capacity_ = std::clamp(slabs, capacity_, budget_slabs_);
+  freed_.notify_all();
+}
+
+Staging::Slab Staging::acquire() {
+  std::unique_lock lock(mutex_);
+  freed_.wait(lock, [&] { return !free_.empty() || slabs_.size() < capacity_; });
+  if (free_.empty()) return {slabs_.emplace_back(allocate_pages(slab_bytes_)).get(), {this}};
+  std::byte* slab = free_.back();
+  free_.pop_back();
+  return {slab, {this}};
+}
+
+void Staging::clear() {
+  const std::scoped_lock lock(mutex_);
+  free_.clear();
+  slabs_.clear();
+  capacity_ = 1;
+}
+
+void Staging::GiveBack::operator()(std::byte* slab) const {
+  const std::scoped_lock lock(staging->mutex_);
+  staging->free_.push_back(slab);
+  staging->freed_.notify_one();
+}
+
+size_t default_staging_bytes() {
+  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(getpagesize()) / 2;
+}
+
+}  // namespace dlrt

@@ -1,0 +1,142 @@
+#include "checkpoint/tensor_bytes.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "support/memory.h"
+
+namespace dlrt {
+namespace {
+
+bool is_plain_memory(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+/// Cuts `count` elements from `first` on into at most two boxes a dimension, and visits each
+/// beside the bytes that mirror it.
+template <class Visitor>
+void for_each_box(const at::Tensor& tensor, int64_t first, int64_t count, std::byte* bytes,
+                  const Visitor& visit) {
+  const auto mirror = [&](const at::Tensor& box) {
+    visit(box, at::from_blob(bytes, box.sizes(), at::TensorOptions(tensor.scalar_type())));
+  };
+  if (tensor.is_contiguous()) {
+    mirror(tensor.view(-1).narrow(0, first, count));
+    return;
+  }
+  const int64_t row = tensor.numel() / tensor.size(0);
+  while (count > 0) {
+    int64_t taken = count / row * row;
+    if (first % row == 0 && taken > 0) {
+      mirror(tensor.narrow(0, first / row, taken / row));
+    } else {
+      taken = std::min(count, row - first % row);
+      for_each_box(tensor.select(0, first / row), first % row, taken, bytes, visit);
+    }
+    first += taken;
+    count -= taken;
+    bytes += taken * tensor.element_size();
+  }
+}
+
+template <class Visitor>
+void for_each_box(const at::Tensor& tensor, size_t offset, std::span<std::byte> bytes,
+                  const Visitor& visit) {
+  const at::AutoDispatchBelowADInplaceOrView without_autograd;
+  for_each_box(tensor, static_cast<int64_t>(offset / tensor.itemsize()),
+               static_cast<int64_t>(bytes.size() / tensor.itemsize()), bytes.data(), visit);
+}
+
+/// As integers, +infinity and the NaNs of either sign are two ranges; this form vectorises.
+template <class Bits>
+bool has_nonfinite_bits(std::span<const std::byte> elements, Bits infinity) {
+  const auto minus_infinity = static_cast<Bits>(infinity | std::numeric_limits<Bits>::min());
+  Bits found = 0;
+  for (size_t at = 0; at < elements.size(); at += sizeof(Bits)) {
+    Bits bits;
+    std::memcpy(&bits, &elements[at], sizeof(Bits));
+    found |= static_cast<Bits>(static_cast<Bits>((bits & infinity) == infinity) &
+                               static_cast<Bits>(bits != minus_infinity));
+  }
+  return found != 0;
+}
+
+}  // namespace
+
+void copy_out(const at::Tensor& tensor, size_t offset, std::span<std::byte> to) {
+  if (is_plain_memory(tensor)) {
+    const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
+    stream_copy(to.data(), data + offset, to.size());
+    return;
+  }
+  for_each_box(tensor, offset, to,
+               [](const at::Tensor& box, const at::Tensor& host) { host.copy_(box); });
+}
+
+void copy_in(const at::Tensor& tensor, size_t offset, std::span<std::byte> from) {
+  if (is_plain_memory(tensor)) {
+    auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
+    stream_copy(data + offset, from.data(), from.size());
+    return;
+  }
+  for_each_box(tensor, offset, from,
+               [](const at::Tensor& box, const at::Tensor& host) { box.copy_(host); });
+}
+
+bool has_nonfinite(c10::ScalarType dtype, std::span<const std::byte> elements) {
+  switch (c10::toRealValueType(dtype)) {
+    case c10::kFloat:
+      return has_nonfinite_bits<int32_t>(elements, 0x7f80'0000);
+    case c10::kBFloat16:
+      return has_nonfinite_bits<int16_t>(elements, 0x7f80);
+    case c10::kHalf:
+      return has_nonfinite_bits<int16_t>(elements, 0x7c00);
+    case c10::kDouble:
+      return has_nonfinite_bits<int64_t>(elements, 0x7ff0'0000'0000'0000);
+    default:
+      return false;
+  }
+}
+
+std::vector<int64_t> dim_order_of(const at::Tensor& tensor) {
+  if (!tensor.is_non_overlapping_and_dense()) return {};
+  std::vector<int64_t> order(tensor.dim());
+  std::iota(order.begin(), order.end(), 0);
+  // A dimension of size 1 shares its stride with the next one out, and so goes inside it.
+  std::ranges::stable_sort(order, std::greater{}, [&](int64_t dim) {
+    return std::pair(tensor.stride(dim), tensor.size(dim));
+  });
+  if (std::ranges::is_sorted(order)) order.clear();
+  return order;
+}
+
+at::Tensor allocate_like(const TensorRecord& record) {
+  std::vector<int64_t> strides(record.shape.size());
+  int64_t stride = 1;
+  for (size_t i = strides.size(); i-- > 0;) {
+    const size_t dim = record.dim_order.empty() ? i : static_cast<size_t>(record.dim_order[i]);
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(record.shape[dim], 1);
+  }
+  const at::TensorOptions options(record.dtype);
+  const size_t bytes = static_cast<size_t>(stride) * c10::elementSize(record.dtype);
+  if (record.chunks.empty() || bytes < huge_page_bytes) {
+    return at::empty_strided(record.shape, strides, options);
+  }
+  // Faulting in small pages would take longer than the disk does.
+  auto pages = std::make_unique<Pages>(allocate_pages(bytes));
+  std::byte* data = pages->get();
+  c10::DataPtr owner(
+      data, pages.release(), [](void* held) { delete static_cast<Pages*>(held); }, c10::kCPU);
+  c10::Storage storage({}, bytes, std::move(owner), c10::GetCPUAllocator(), /*resizable=*/true);
+  const at::AutoDispatchBelowADInplaceOrView without_autograd;
+  return at::empty_strided({0}, {1}, options).set_(std::move(storage), 0, record.shape, strides);
+}
+
+}  // namespace dlrt

@@ -1,0 +1,78 @@
+#include "data/order.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace dlrt {
+namespace {
+
+constexpr uint64_t golden_gamma = 0x9e37'79b9'7f4a'7c15;
+
+/// SplitMix64's finaliser: a bijection in which each input bit reaches every output bit.
+constexpr uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58'476d'1ce4'e5b9;
+  x = (x ^ (x >> 27)) * 0x94d0'49bb'1331'11eb;
+  return x ^ (x >> 31);
+}
+
+constexpr uint64_t derive(uint64_t key, uint64_t number) {
+  return mix(key + (number + 1) * golden_gamma);
+}
+
+}  // namespace
+
+Order::Order(int64_t length, uint64_t seed, int64_t epoch, bool shuffle)
+    : length_(static_cast<uint64_t>(length)), shuffle_(shuffle) {
+  // A network on fewer than 8 bits reaches some permutations much more often than others.
+  const int bits = std::max(static_cast<int>(std::bit_width(length_ - 1)), 8);
+  low_bits_ = bits / 2;
+  low_mask_ = (uint64_t{1} << low_bits_) - 1;
+  high_mask_ = (uint64_t{1} << (bits - low_bits_)) - 1;
+  const uint64_t key = derive(derive(0, seed), static_cast<uint64_t>(epoch));
+  for (size_t round = 0; round < round_keys_.size(); ++round)
+    round_keys_[round] = derive(key, round);
+  sample_key_ = derive(key, round_keys_.size());
+}
+
+data::Sample Order::at(int64_t position) const {
+  auto index = static_cast<uint64_t>(position);
+  const uint64_t key = derive(sample_key_, index);
+  if (index >= length_) index %= length_;
+  // A Feistel network permutes a power of two; following it until it lands back in range
+  // permutes the range.
+  while (shuffle_) {
+    uint64_t low = index & low_mask_;
+    uint64_t high = index >> low_bits_;
+    for (size_t round = 0; round < round_keys_.size(); round += 2) {
+      low = (low + mix(high ^ round_keys_[round])) & low_mask_;
+      high = (high + mix(low ^ round_keys_[round + 1])) & high_mask_;
+    }
+    index = high << low_bits_ | low;
+    if (index < length_) break;
+  }
+  return {static_cast<int64_t>(index), key};
+}
+
+std::optional<Slice> slice_at(int64_t position, int64_t length, const LoaderOptions& options) {
+  const int64_t ranks = options.world_size;
+  const int64_t rank = options.rank;
+  const int64_t left = length - position;
+  if (const int64_t size = options.batch_size; left >= size * ranks) {
+    return Slice{position + rank * size, size, position + size * ranks};
+  }
+  if (left <= 0 || options.drop_last) return std::nullopt;
+  if (options.pad) {
+    const int64_t size = (left + ranks - 1) / ranks;
+    return Slice{position + rank * size, size, length};
+  }
+  const int64_t size = left / ranks + (rank < left % ranks ? 1 : 0);
+  if (size == 0) return std::nullopt;
+  return Slice{position + rank * (left / ranks) + std::min(rank, left % ranks), size, length};
+}
+
+int64_t batch_count(int64_t length, const LoaderOptions& options) {
+  const int64_t global = options.batch_size * options.world_size;
+  return length / global + (slice_at(length / global * global, length, options) ? 1 : 0);
+}
+
+}  // namespace dlrt

@@ -1,0 +1,65 @@
+#include "data/prefetcher.h"
+
+#include <algorithm>
+
+#include "support/threads.h"
+
+namespace dlrt {
+
+Prefetcher::Prefetcher(Make make, Advance advance, size_t threads, size_t depth)
+    : make_(std::move(make)), advance_(std::move(advance)), thread_count_(threads), depth_(depth) {}
+
+Prefetcher::~Prefetcher() {
+  const std::scoped_lock lock(mutex_);
+  stopping_ = true;
+  has_work_.notify_all();
+}
+
+Batch Prefetcher::get(const Cursor& cursor) {
+  if (thread_count_ == 0) return make_(cursor);
+  std::unique_lock lock(mutex_);
+  // Started only now, so that nothing is read before a restore has said where to begin.
+  while (threads_.size() < thread_count_) {
+    threads_.push_back(start_thread("dlrt-loader", [this] { work(); }));
+  }
+  if (jobs_.empty() || jobs_.front()->cursor != cursor) {
+    jobs_ = {std::make_shared<Job>(Job{cursor})};
+  }
+  while (jobs_.size() <= depth_) {
+    jobs_.push_back(std::make_shared<Job>(Job{advance_(jobs_.back()->cursor)}));
+    has_work_.notify_one();
+  }
+  const std::shared_ptr<Job> job = std::move(jobs_.front());
+  jobs_.pop_front();
+  if (!job->started) {
+    lock.unlock();
+    return make_(cursor);  // Sooner than waiting for a thread to take it up.
+  }
+  job_done_.wait(lock, [&] { return job->done; });
+  if (job->failure) std::rethrow_exception(job->failure);
+  return std::move(job->batch);
+}
+
+void Prefetcher::work() {
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    const auto waiting = std::ranges::find(jobs_, false, &Job::started);
+    if (waiting == jobs_.end()) {
+      has_work_.wait(lock);
+      continue;
+    }
+    const std::shared_ptr<Job> job = *waiting;
+    job->started = true;
+    lock.unlock();
+    try {
+      job->batch = make_(job->cursor);
+    } catch (...) {
+      job->failure = std::current_exception();
+    }
+    lock.lock();
+    job->done = true;
+    job_done_.notify_one();
+  }
+}
+
+}  // namespace dlrt

@@ -1,0 +1,178 @@
+#include <atomic>
+#include <condition_variable>
+#include <cstdlib>
+#include <deque>
+#include <mutex>
+
+#include "dlrt/spot.h"
+#include "spot/poller.h"
+#include "spot/signal_trap.h"
+#include "support/drill_link.h"
+#include "support/report.h"
+#include "support/threads.h"
+
+namespace dlrt {
+namespace {
+
+using Callback = std::function<void(const Notice&)>;
+
+/// A signal handler may not wake a thread, so the thread that calls back looks this often.
+constexpr std::chrono::milliseconds signal_latency{50};
+
+WallClock::duration checked_duration(const char* name, double seconds, double least) {
+  require(seconds >= least && seconds <= 86400, "{} must be from {} to 86400 seconds, not {}", name,
+          least, seconds);
+  return std::chrono::duration_cast<WallClock::duration>(Poller::Seconds(seconds));
+}
+
+}  // namespace
+
+class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
+ public:
+  explicit Impl(const SpotOptions& options)
+      : grace(checked_duration("grace", options.grace, 0)), trap_(options.signals) {
+    const auto interval = checked_duration("interval", options.interval, 0.001);
+    if (const auto endpoint = find_endpoint(options.endpoint, std::getenv, "/")) {
+      poller_ = start_thread("dlrt-spot", [=, this] { poll(Poller(*endpoint, interval, grace)); });
+    }
+  }
+
+  /// Takes in any signal that has come.
+  bool stopping() {
+    if (!stop_ && !closed_) {
+      if (const auto arrival = trap_.caught()) post({Notice::Kind::Signal, *arrival + grace});
+    }
+    return stop_;
+  }
+
+  bool take_save() { return save_ && save_.exchange(false); }
+
+  std::optional<Notice> notice() {
+    stopping();
+    const std::scoped_lock lock(mutex_);
+    return notice_;
+  }
+
+  void post(const Notice& notice) {
+    const std::scoped_lock lock(mutex_);
+    const bool stops = notice.kind != Notice::Kind::Rebalance;
+    if (stop_ || (notice_ && !stops)) return;
+    notice_ = notice;
+    (stops ? stop_ : save_) = true;
+    if (stops) drill_link::noticed();
+    for (size_t i = 0; i < callbacks_.size(); ++i) calls_.emplace_back(i, notice);
+    changed_.notify_all();
+  }
+
+  void on_notice(Callback callback) {
+    const std::scoped_lock lock(mutex_);
+    if (closed_) fail("this SpotWatcher is closed");
+    callbacks_.push_back(std::move(callback));
+    if (notice_) calls_.emplace_back(callbacks_.size() - 1, *notice_);
+    if (!caller_.joinable()) {
+      caller_ = start_thread("dlrt-notice", [self = shared_from_this()] { self->call_back(); });
+    }
+    changed_.notify_all();
+  }
+
+  void close() {
+    stopping();
+    {
+      const std::scoped_lock lock(mutex_);
+      if (closed_.exchange(true)) return;
+      changed_.notify_all();
+    }
+    trap_.release();
+    if (poller_.joinable()) poller_.join();
+    if (caller_.get_id() == std::this_thread::get_id()) caller_.detach();  // From a callback.
+    if (caller_.joinable()) caller_.join();
+  }
+
+  const WallClock::duration grace;
+
+ private:
+  void poll(Poller&& poller) {
+    const auto wanted = [this] { return !closed_ && !stop_; };
+    while (wanted()) {
+      const auto pause = poller.poll([this](const Notice& notice) { post(notice); }, wanted);
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, pause, [&] { return !wanted(); });
+    }
+  }
+
+  void call_back() {
+    while (true) {
+      stopping();
+      std::unique_lock lock(mutex_);
+      if (calls_.empty()) {
+        if (closed_) return;
+        changed_.wait_for(lock, signal_latency);
+        continue;
+      }
+      const auto [index, notice] = calls_.front();
+      calls_.pop_front();
+      const Callback& callback = callbacks_[index];
+      lock.unlock();
+      try {
+        callback(notice);
+      } catch (const std::exception& error) {
+        warn("an on_notice callback failed: {}", error.what());
+      }
+    }
+  }
+
+  SignalTrap trap_;
+  std::atomic<bool> stop_ = false;
+  std::atomic<bool> save_ = false;
+  std::atomic<bool> closed_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<Notice> notice_;
+  std::deque<Callback> callbacks_;  ///< A deque, so that adding one moves no other.
+  std::deque<std::pair<size_t, Notice>> calls_;
+
+  // Two threads, so that a request that hangs delays no callback.
+  std::jthread poller_;
+  std::jthread caller_;
+};
+
+SpotWatcher::SpotWatcher(const SpotOptions& options) : impl_(std::make_shared<Impl>(options)) {}
+
+SpotWatcher::~SpotWatcher() {
+  close();
+}
+
+Action SpotWatcher::check() {
+  drill_link::checked();
+  if (impl_->stopping()) return Action::Stop;
+  return impl_->take_save() ? Action::Save : Action::Continue;
+}
+
+bool SpotWatcher::stopping() {
+  return impl_->stopping();
+}
+
+std::optional<Notice> SpotWatcher::notice() {
+  return impl_->notice();
+}
+
+void SpotWatcher::on_notice(std::function<void(const Notice&)> callback) {
+  impl_->on_notice(std::move(callback));
+}
+
+void SpotWatcher::trigger() {
+  impl_->post({Notice::Kind::Manual, WallClock::now() + impl_->grace});
+}
+
+void SpotWatcher::exit() {
+  drill_link::stopped();
+  const std::optional<Notice> cause = notice();
+  fail<Preempted>("stopped on a notice ({})", cause ? name_of(cause->kind) : "none");
+}
+
+void SpotWatcher::close() {
+  impl_->close();
+}
+
+}  // namespace dlrt

@@ -1,0 +1,78 @@
+#include "support/drill_link.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "support/report.h"
+
+namespace dlrt::drill_link {
+namespace {
+
+/// Mirrored by `Page` in python/dlrt/_drill/child.py.
+struct Page {
+  std::atomic<int64_t> drill_pid;
+  std::atomic<int64_t> ceiling;
+  std::atomic<int64_t> step;
+  std::atomic<int64_t> first_step;  ///< -1 until a manager reports.
+  std::atomic<int64_t> has_watcher;
+  std::atomic<int64_t> stopped;
+  std::atomic<int64_t> trainer_pid;
+};
+
+Page* map_page() {
+  const char* path = std::getenv("DLRT_DRILL_PAGE");
+  if (path == nullptr) return nullptr;
+  const int descriptor = open(path, O_RDWR | O_CLOEXEC);
+  void* mapped = mmap(nullptr, sizeof(Page), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  close(descriptor);
+  if (mapped == MAP_FAILED) fail("cannot open {}. Unset DLRT_DRILL_PAGE outside a drill.", path);
+  return static_cast<Page*>(mapped);
+}
+
+Page* shared_page() {
+  static Page* const page = map_page();
+  return page;
+}
+
+std::atomic<bool> has_noticed = false;
+
+}  // namespace
+
+void starts_at(int64_t step) {
+  if (Page* page = shared_page(); page != nullptr && page->first_step < 0) page->first_step = step;
+}
+
+void reached(int64_t step) {
+  Page* page = shared_page();
+  if (page == nullptr) return;
+  page->trainer_pid = getpid();
+  page->step = step;
+  while (step >= page->ceiling && !has_noticed &&
+         kill(static_cast<pid_t>(page->drill_pid), 0) == 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void checked() {
+  Page* page = shared_page();
+  if (page == nullptr) return;
+  page->has_watcher = 1;
+  if (page->first_step < 0) reached(page->step + 1);
+}
+
+void noticed() {
+  has_noticed = true;
+}
+
+void stopped() {
+  if (Page* page = shared_page()) page->stopped = 1;
+}
+
+}  // namespace dlrt::drill_link

@@ -1,0 +1,163 @@
+#include "support/file_system.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <utility>
+
+#include "support/memory.h"
+
+namespace dlrt {
+namespace {
+
+[[noreturn]] void throw_errno(const Path& path, int error = errno) {
+  throw std::system_error(error, std::generic_category(), path.string());
+}
+
+class LocalFile final : public File {
+ public:
+  LocalFile(Path path, int flags)
+      : path_(std::move(path)),
+        descriptor_(
+            static_cast<int>(TEMP_FAILURE_RETRY(::open(path_.c_str(), flags | O_CLOEXEC, 0666)))) {
+    if (descriptor_ < 0) throw_errno(path_);
+  }
+  LocalFile(const LocalFile&) = delete;
+  LocalFile& operator=(const LocalFile&) = delete;
+  ~LocalFile() override { ::close(descriptor_); }
+
+  /// A file system without direct I/O refuses the flag, and the file stays cached.
+  void set_access(Access access) {
+    direct_ = access == Access::Direct;
+    fcntl(descriptor_, F_SETFL, direct_ ? O_DIRECT : 0);
+  }
+
+  struct stat status() const {
+    struct stat result{};
+    if (fstat(descriptor_, &result) != 0) throw_errno(path_);
+    return result;
+  }
+
+  size_t size() override { return static_cast<size_t>(status().st_size); }
+
+  size_t read(size_t offset, std::span<std::byte> into) override {
+    size_t done = 0;
+    while (done < into.size()) {
+      const ssize_t count = TEMP_FAILURE_RETRY(pread(
+          descriptor_, into.data() + done, into.size() - done, static_cast<off_t>(offset + done)));
+      if (count < 0) throw_errno(path_);
+      done += static_cast<size_t>(count);
+      if (count == 0 || (direct_ && done % block_bytes != 0)) break;
+    }
+    return done;
+  }
+
+  void write(size_t offset, std::span<const std::byte> bytes) override {
+    while (!bytes.empty()) {
+      const ssize_t count = TEMP_FAILURE_RETRY(
+          pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+      if (count < 0) throw_errno(path_);
+      offset += static_cast<size_t>(count);
+      bytes = bytes.subspan(static_cast<size_t>(count));
+    }
+  }
+
+  void reserve(size_t bytes) override {
+    const auto result = TEMP_FAILURE_RETRY(fallocate(descriptor_, 0, 0, static_cast<off_t>(bytes)));
+    if (result != 0 && errno != EOPNOTSUPP) throw_errno(path_);
+  }
+
+  void truncate(size_t bytes) override {
+    if (TEMP_FAILURE_RETRY(ftruncate(descriptor_, static_cast<off_t>(bytes))) != 0) {
+      throw_errno(path_);
+    }
+  }
+
+  void sync() override {
+    if (TEMP_FAILURE_RETRY(fsync(descriptor_)) != 0) throw_errno(path_);
+  }
+
+ private:
+  Path path_;
+  int descriptor_;
+  bool direct_ = false;
+};
+
+class LocalFileSystem final : public FileSystem {
+ public:
+  std::unique_ptr<File> create(const Path& path, Access access) override {
+    auto file = std::make_unique<LocalFile>(path, O_WRONLY | O_CREAT | O_EXCL);
+    file->set_access(access);
+    return file;
+  }
+
+  std::unique_ptr<File> open(const Path& path, Access access) override {
+    // Without O_NONBLOCK, opening a pipe that poses as a file would hang.
+    auto file = std::make_unique<LocalFile>(path, O_RDONLY | O_NONBLOCK);
+    if (!S_ISREG(file->status().st_mode)) throw_errno(path, ENOENT);
+    file->set_access(access);
+    return file;
+  }
+
+  bool exists(const Path& path) override { return std::filesystem::exists(path); }
+
+  std::vector<DirectoryEntry> list(const Path& directory) override {
+    std::error_code error;
+    const std::filesystem::directory_iterator found(directory, error);
+    if (error && error != std::errc::no_such_file_or_directory) {
+      throw_errno(directory, error.value());
+    }
+    std::vector<DirectoryEntry> entries;
+    for (const auto& entry : found) {
+      entries.push_back({entry.path().filename().string(), entry.is_symlink(error)});
+    }
+    return entries;
+  }
+
+  void make_directory(const Path& path) override {
+    if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) throw_errno(path);
+  }
+
+  void sync_directory(const Path& path) override { LocalFile(path, O_RDONLY | O_DIRECTORY).sync(); }
+
+  void rename(const Path& from, const Path& to) override {
+    if (std::rename(from.c_str(), to.c_str()) != 0) throw_errno(to);
+  }
+
+  void remove(const Path& path) override {
+    if (std::remove(path.c_str()) != 0 && errno != ENOENT) throw_errno(path);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<FileSystem> local_file_system() {
+  return std::make_shared<LocalFileSystem>();
+}
+
+std::string read_text(FileSystem& disk, const Path& path, size_t limit) {
+  const auto file = disk.open(path, Access::Cached);
+  const size_t size = file->size();
+  if (size > limit) throw_errno(path, EFBIG);
+  std::string text(size, '\0');
+  text.resize(file->read(0, std::as_writable_bytes(std::span(text))));
+  return text;
+}
+
+void write_text(FileSystem& disk, const Path& path, std::string_view text) {
+  const auto file = disk.create(path, Access::Cached);
+  file->write(0, std::as_bytes(std::span(text)));
+  file->sync();
+}
+
+void make_directories(FileSystem& disk, const Path& path) {
+  if (disk.exists(path)) return;
+  make_directories(disk, path.parent_path());
+  disk.make_directory(path);
+  disk.sync_directory(path.parent_path());
+}
+
+}  // namespace dlrt

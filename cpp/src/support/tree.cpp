@@ -1,0 +1,84 @@
+#include "support/tree.h"
+
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+class TreeWalk {
+ public:
+  TreeWalk(std::string root, const Rewriter& rewriter)
+      : path_(std::move(root)), rewriter_(rewriter) {}
+
+  Value visit(const Value& node, int depth) {
+    if (depth > max_tree_depth) {
+      fail<CheckpointError>("{} is nested more than {} levels deep. Flatten it.", path_,
+                            max_tree_depth);
+    }
+    if (auto replacement = rewriter_(path_, node)) return *std::move(replacement);
+    if (const auto* list = node.get_if<Value::List>()) return visit_items(*list, depth);
+    if (const auto* tagged = node.get_if<Value::Tagged>()) {
+      // A wrapper around one value, such as an OrderedDict, adds nothing to the path.
+      if (tagged->items.size() == 1) {
+        return Value::Tagged{tagged->tag, Value::List{visit(tagged->items[0], depth + 1)}};
+      }
+      return Value::Tagged{tagged->tag, visit_items(tagged->items, depth)};
+    }
+    if (const auto* dict = node.get_if<Value::Dict>()) {
+      Value::Dict result;
+      result.reserve(dict->size());
+      for (const auto& [key, value] : *dict) {
+        Value new_key = key.get_if<std::string>() ? key : visit_child("key", key, depth);
+        result.emplace_back(std::move(new_key), visit_child(path_part(key), value, depth));
+      }
+      return result;
+    }
+    return node;
+  }
+
+ private:
+  Value visit_child(const std::string& part, const Value& child, int depth) {
+    const size_t length = path_.size();
+    path_.append("/").append(part);
+    Value result = visit(child, depth + 1);
+    path_.resize(length);
+    return result;
+  }
+
+  Value::List visit_items(const Value::List& items, int depth) {
+    Value::List result;
+    result.reserve(items.size());
+    for (const Value& item : items) {
+      result.push_back(visit_child(std::to_string(result.size()), item, depth));
+    }
+    return result;
+  }
+
+  std::string path_;
+  const Rewriter& rewriter_;
+};
+
+}  // namespace
+
+std::string path_part(const Value& key) {
+  if (const auto* text = key.get_if<std::string>()) return *text;
+  const auto* tagged = key.get_if<Value::Tagged>();
+  if (tagged == nullptr) return key.describe();
+  std::vector<std::string> parts;
+  parts.reserve(tagged->items.size());
+  for (const Value& item : tagged->items) parts.push_back(path_part(item));
+  return fmt::format("({})", fmt::join(parts, ", "));
+}
+
+Value rewrite(const Value& tree, const std::string& root, const Rewriter& rewriter) {
+  return TreeWalk(root, rewriter).visit(tree, 0);
+}
+
+Value clone_tensors(const Value& tree) {
+  return rewrite(tree, "", [](const std::string&, const Value& node) -> std::optional<Value> {
+    if (const auto* tensor = node.get_if<at::Tensor>()) return tensor->clone();
+    return std::nullopt;
+  });
+}
+
+}  // namespace dlrt
