@@ -1,0 +1,59 @@
+#include "bindings.h"
+#include "dlrt/mixed_precision.h"
+
+namespace dlrt::bindings {
+
+void bind_amp(py::module_& module) {
+  py::class_<OptimizerRef>(module, "OptimizerRef")
+      .def(py::init([](py::handle optimizer, decltype(OptimizerRef::parameters) parameters,
+                       decltype(OptimizerRef::step) step,
+                       decltype(OptimizerRef::fused_step) fused_step) {
+        return OptimizerRef{optimizer.ptr(), std::move(parameters), std::move(step),
+                            std::move(fused_step)};
+      }));
+
+  py::class_<GradScaler, Stateful, std::shared_ptr<GradScaler>>(module, "GradScaler")
+      .def(
+          py::init([](double scale, double growth, double backoff, int64_t interval, bool enabled) {
+            return std::make_shared<GradScaler>(
+                GradScalerOptions{scale, growth, backoff, interval, enabled});
+          }))
+      .def("scale", running(&GradScaler::scale))
+      .def("unscale_", running(&GradScaler::unscale_))
+      .def("step", running(&GradScaler::step))
+      .def("update", running(&GradScaler::update))
+      .def("get_scale", running(&GradScaler::get_scale))
+      .def("is_enabled", [](const GradScaler& self) { return self.options().enabled; })
+      .def("schedule",
+           [](const GradScaler& self) {
+             const GradScalerOptions& options = self.options();
+             return std::tuple(options.growth_factor, options.backoff_factor,
+                               options.growth_interval);
+           })
+      .def("set_schedule", &GradScaler::set_schedule);
+
+  using Options = MixedPrecisionOptions;
+  py::class_<MixedPrecision, Stateful, std::shared_ptr<MixedPrecision>>(module, "MixedPrecision")
+      .def(py::init([](std::vector<OptimizerRef> optimizers, std::optional<c10::ScalarType> dtype,
+                       bool native_bf16, int64_t accumulate, std::optional<double> clip_norm,
+                       decltype(Options::scheduler) scheduler,
+                       decltype(Options::named_parameters) named_parameters,
+                       decltype(Options::statistics) statistics) {
+        return std::make_shared<MixedPrecision>(
+            std::move(optimizers),
+            Options{dtype, native_bf16, accumulate, clip_norm, std::move(scheduler),
+                    std::move(named_parameters), std::move(statistics)});
+      }))
+      .def("dtype", &MixedPrecision::dtype)
+      .def("device", &MixedPrecision::device)
+      .def("scaler",
+           [](const std::shared_ptr<MixedPrecision>& self) {
+             return std::shared_ptr<GradScaler>(self, &self->scaler());
+           })
+      .def("grad_norm", &MixedPrecision::grad_norm)
+      .def("before_forward", running(&MixedPrecision::before_forward))
+      .def("backward", running(&MixedPrecision::backward))
+      .def("flush", running(&MixedPrecision::flush));
+}
+
+}  // namespace dlrt::bindings

@@ -1,0 +1,59 @@
+#include "dlrt/checkpoint.h"
+
+#include "bindings.h"
+
+namespace dlrt::bindings {
+
+void bind_checkpoint(py::module_& module) {
+  using Count = std::optional<int64_t>;
+  using Path = std::filesystem::path;
+
+  py::class_<Best>(module, "Best").def(py::init([](std::string metric, bool maximise, int64_t k) {
+    return Best{std::move(metric), maximise ? Best::Mode::Max : Best::Mode::Min, k};
+  }));
+
+  py::class_<SaveHandle>(module, "SaveHandle")
+      .def_property_readonly("path", &SaveHandle::path)
+      .def("wait", running(&SaveHandle::wait))
+      .def("record", running(&SaveHandle::record));
+
+  py::class_<CheckpointManager, std::shared_ptr<CheckpointManager>>(module, "CheckpointManager")
+      .def(py::init([](const Path& directory, const State& state, Count every_steps,
+                       std::optional<double> every_seconds, Count max_steps, Count keep_last,
+                       Count keep_every, std::optional<Best> keep_best,
+                       std::shared_ptr<StopSignal> watcher, bool overlap, Count staging_bytes,
+                       std::shared_ptr<Stateful> generators) {
+        const CheckpointOptions options{.every_steps = every_steps,
+                                        .every_seconds = every_seconds,
+                                        .max_steps = max_steps,
+                                        .retention = {keep_last, keep_every, std::move(keep_best)},
+                                        .watcher = std::move(watcher),
+                                        .overlap = overlap ? Overlap::Optimizer : Overlap::None,
+                                        .staging_bytes = staging_bytes,
+                                        .generators = std::move(generators)};
+        return run([&] { return make_threaded<CheckpointManager>(directory, state, options); });
+      }))
+      .def("restore",
+           [](CheckpointManager& self, Count step, bool best, std::optional<Path> source,
+              std::optional<std::vector<std::string>> only, bool strict) {
+             const RestoreOptions options{step, best, std::move(source), std::move(only), strict};
+             return run([&] { return self.restore(options); });
+           })
+      .def("step", running(&CheckpointManager::step))
+      .def("current_step", &CheckpointManager::current_step)
+      .def("done", &CheckpointManager::done)
+      .def("save", running(&CheckpointManager::save))
+      .def("fence", running(&CheckpointManager::fence))
+      .def("begin_evaluating", running(&CheckpointManager::begin_evaluating))
+      .def("end_evaluating", running(&CheckpointManager::end_evaluating))
+      .def("poll", running(&CheckpointManager::poll))
+      .def("wait", running(&CheckpointManager::wait))
+      .def("steps", running(&CheckpointManager::steps))
+      .def("finish", running(&CheckpointManager::finish))
+      .def("close", running(&CheckpointManager::close));
+
+  module.def("read_checkpoint",
+             [](const Path& directory) { return run([&] { return read_checkpoint(directory); }); });
+}
+
+}  // namespace dlrt::bindings

@@ -1,0 +1,72 @@
+#include <torch/csrc/Exceptions.h>
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+
+#include "bindings.h"
+#include "dlrt/error.h"
+
+namespace dlrt::bindings {
+namespace {
+
+/// Background threads leave their warnings here, and so never wait for the GIL.
+struct PendingWarnings {
+  std::mutex mutex;
+  std::deque<std::string> messages;
+  std::atomic<bool> any = false;
+};
+
+PendingWarnings& pending_warnings() {
+  static auto* pending = new PendingWarnings;
+  return *pending;
+}
+
+/// A message may hold a path, and a path need not be UTF-8.
+py::object decoded(const std::string& message) {
+  return py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(message.c_str()));
+}
+
+void translate(std::exception_ptr pending) {
+  const auto own = [](const char* name) { return py::module_::import("dlrt._errors").attr(name); };
+  try {
+    std::rethrow_exception(pending);
+  } catch (const Preempted& stop) {
+    py::set_error(own("Preempted"), decoded(stop.what()));
+  } catch (const CheckpointError& error) {
+    py::set_error(own("CheckpointError"), decoded(error.what()));
+  } catch (const Error& error) {
+    py::set_error(PyExc_RuntimeError, decoded(error.what()));
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(pending);
+  } catch (const python_error&) {
+    torch::translate_exception_to_python(pending);
+  }
+}
+
+}  // namespace
+
+void flush_warnings() {
+  PendingWarnings& pending = pending_warnings();
+  while (pending.any) {
+    std::unique_lock lock(pending.mutex);
+    const std::string message = std::move(pending.messages.front());
+    pending.messages.pop_front();
+    pending.any = !pending.messages.empty();
+    lock.unlock();
+    py::module_::import("warnings")
+        .attr("warn")(decoded(message), py::handle(PyExc_UserWarning), 2);
+  }
+}
+
+void bind_errors(py::module_& /*module*/) {
+  py::register_local_exception_translator(translate);
+  set_warning_handler([](const std::string& message) {
+    PendingWarnings& pending = pending_warnings();
+    const std::scoped_lock lock(pending.mutex);
+    pending.messages.push_back(message);
+    pending.any = true;
+  });
+}
+
+}  // namespace dlrt::bindings

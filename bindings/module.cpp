@@ -1,0 +1,12 @@
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace dlrt::bindings;
+  bind_errors(module);
+  bind_state(module);
+  bind_spot(module);
+  bind_checkpoint(module);
+  bind_amp(module);
+  bind_data(module);
+  bind_world(module);
+}

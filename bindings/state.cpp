@@ -1,0 +1,100 @@
+#include "bindings.h"
+#include "dlrt/stateful.h"
+
+namespace dlrt::bindings {
+namespace {
+
+Value::List to_items(py::handle sequence, size_t skip) {
+  Value::List items;
+  items.reserve(py::len(sequence));
+  for (const py::handle item : sequence) {
+    if (skip > 0) {
+      --skip;
+    } else {
+      items.push_back(to_value(item));
+    }
+  }
+  return items;
+}
+
+/// A Stateful whose methods are Python callables.
+struct PythonStateful final : Stateful {
+  Role kind = Role::Other;
+  bool is_fenced = false;
+  std::function<Value()> get;
+  std::function<void(const Value&)> set;
+  std::function<std::vector<at::Tensor>()> trainable;
+
+  Value state_dict() const override { return get(); }
+  void load_state_dict(const Value& state) override { set(state); }
+  Role role() const override { return kind; }
+  bool fenced() const override { return is_fenced; }
+  std::vector<at::Tensor> parameters() const override { return trainable(); }
+};
+
+}  // namespace
+
+Value to_value(py::handle object) {
+  if (object.is_none()) return {};
+  if (py::isinstance<py::str>(object)) return object.cast<std::string>();
+  if (py::isinstance<py::bool_>(object)) return object.cast<bool>();
+  if (py::isinstance<py::int_>(object)) return object.cast<int64_t>();
+  if (py::isinstance<py::float_>(object)) return object.cast<double>();
+  if (py::isinstance<py::list>(object)) return to_items(object, 0);
+  if (py::isinstance<py::tuple>(object)) {
+    return Value::Tagged{object[py::int_(0)].cast<std::string>(), to_items(object, 1)};
+  }
+  if (py::isinstance<py::dict>(object)) {
+    Value::Dict dict;
+    dict.reserve(py::len(object));
+    for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(object)) {
+      dict.emplace_back(to_value(key), to_value(value));
+    }
+    return dict;
+  }
+  return object.cast<at::Tensor>();
+}
+
+py::object to_python(const Value& value) {
+  if (const auto* text = value.get_if<std::string>()) return py::str(*text);
+  if (const auto* flag = value.get_if<bool>()) return py::bool_(*flag);
+  if (const auto* integer = value.get_if<int64_t>()) return py::int_(*integer);
+  if (const auto* real = value.get_if<double>()) return py::float_(*real);
+  if (const auto* tensor = value.get_if<at::Tensor>()) return py::cast(*tensor);
+  if (const auto* list = value.get_if<Value::List>()) return py::cast(*list);
+  if (const auto* tagged = value.get_if<Value::Tagged>()) {
+    return py::make_tuple(tagged->tag) + py::tuple(py::cast(tagged->items));
+  }
+  if (const auto* entries = value.get_if<Value::Dict>()) {
+    py::dict dict;
+    for (const auto& [key, item] : *entries) dict[to_python(key)] = to_python(item);
+    return dict;
+  }
+  return py::none();
+}
+
+void bind_state(py::module_& module) {
+  py::enum_<Stateful::Role>(module, "Role")
+      .value("MODEL", Stateful::Role::Model)
+      .value("OPTIMIZER", Stateful::Role::Optimizer)
+      .value("IN_PLACE", Stateful::Role::InPlace)
+      .value("OTHER", Stateful::Role::Other);
+
+  py::class_<Stateful, std::shared_ptr<Stateful>>(module, "Stateful")
+      .def("state_dict", running(&Stateful::state_dict))
+      .def("load_state_dict", running(&Stateful::load_state_dict));
+
+  module.def("stateful", [](py::handle adapter) -> std::shared_ptr<Stateful> {
+    auto object = std::make_shared<PythonStateful>();
+    object->kind = adapter.attr("role").cast<Stateful::Role>();
+    object->is_fenced = adapter.attr("fenced").cast<bool>();
+    object->get = adapter.attr("get").cast<decltype(object->get)>();
+    object->set = adapter.attr("set").cast<decltype(object->set)>();
+    object->trainable = adapter.attr("parameters").cast<decltype(object->trainable)>();
+    return object;
+  });
+  module.def("differences",
+             [](const Value& a, const Value& b) { return run([&] { return differences(a, b); }); });
+}
+
+}  // namespace dlrt::bindings

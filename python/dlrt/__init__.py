@@ -1,0 +1,34 @@
+"""A training runtime for PyTorch that resumes to the same bits after any interruption."""
+
+from importlib.metadata import version as _version
+
+import torch as _torch  # noqa: F401  (loads the libraries that dlrt._C links to)
+
+from dlrt import data, testing
+from dlrt._amp import MixedPrecision
+from dlrt._checkpoint import Best, CheckpointManager, SaveHandle
+from dlrt._errors import CheckpointError, Preempted
+from dlrt._loader import DataLoader
+from dlrt._scaler import GradScaler
+from dlrt._spot import Action, Notice, SpotWatcher
+from dlrt._world import World, init
+
+__version__ = _version("dlrt")
+
+__all__ = [
+    "Action",
+    "Best",
+    "CheckpointError",
+    "CheckpointManager",
+    "DataLoader",
+    "GradScaler",
+    "MixedPrecision",
+    "Notice",
+    "Preempted",
+    "SaveHandle",
+    "SpotWatcher",
+    "World",
+    "data",
+    "init",
+    "testing",
+]

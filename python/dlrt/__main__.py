@@ -1,0 +1,3 @@
+from dlrt._cli import main
+
+raise SystemExit(main())

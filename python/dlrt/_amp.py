@@ -1,0 +1,114 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from dlrt import _C
+from dlrt._checks import real, whole
+from dlrt._scaler import GradScaler, optimizer_ref
+from dlrt._state.adapter import Native
+from dlrt._state.model import unwrapper
+
+
+class MixedPrecision(Native):
+    """The part of a training step from the loss to the update.
+
+    It scales, accumulates, unscales, clips, steps, and advances a per-step `scheduler` for each
+    update that was not skipped. A list of optimizers steps together or not at all.
+    """
+
+    _native: _C.MixedPrecision
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        dtype: torch.dtype | None = None,
+        scheduler: Any = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+    ) -> None:
+        optimizers, schedulers = _listed(optimizer), _listed(scheduler)
+        if not isinstance(model, nn.Module) or not all(
+            hasattr(each, "param_groups") for each in optimizers
+        ):
+            raise TypeError("MixedPrecision takes a module, then an optimizer or a list of them")
+        if not isinstance(dtype, torch.dtype | None):
+            raise TypeError(f"dtype must be like torch.bfloat16, not {dtype!r}")
+        if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in schedulers):
+            raise ValueError("ReduceLROnPlateau needs a metric: step it yourself, after evaluating")
+        norms = [m for m in model.modules() if getattr(m, "running_var", None) is not None]
+
+        def advance() -> None:
+            for each in schedulers:
+                each.step()
+
+        def named_parameters() -> list[tuple[str, torch.Tensor]]:
+            unwrap = unwrapper(model)
+            return [(unwrap(name), parameter) for name, parameter in model.named_parameters()]
+
+        def statistics() -> list[Any]:
+            return [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var)]
+
+        self._native = _C.MixedPrecision(
+            [optimizer_ref(each) for each in optimizers],
+            dtype,
+            all(map(_has_native_bf16, {parameter.device for parameter in model.parameters()})),
+            whole("accumulate", accumulate),
+            real("clip_norm", clip_norm),
+            advance if schedulers else None,
+            named_parameters,
+            statistics if norms else None,
+        )
+        self._device_type = self._native.device().type
+        self._dtype = self._native.dtype()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the forward pass computes in."""
+        return self._dtype
+
+    @property
+    def scaler(self) -> GradScaler:
+        """The loss scaler, which is enabled only in fp16."""
+        scaler = GradScaler.__new__(GradScaler)
+        scaler._native = self._native.scaler()
+        return scaler
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """The last window's gradient norm before clipping; None without `clip_norm`."""
+        return self._native.grad_norm()
+
+    def autocast(self) -> torch.autocast:
+        """The context for the forward pass and the loss."""
+        self._native.before_forward()
+        if self._dtype is torch.float32:
+            return torch.autocast(self._device_type, enabled=False)
+        return torch.autocast(self._device_type, self._dtype)
+
+    def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None) -> bool:
+        """Adds a micro-batch to the window, and returns True if that ended it.
+
+        `loss` is the micro-batch's mean. The update uses the mean of the window's losses, each
+        weighted by its `weight`, such as its number of tokens.
+        """
+        if weight is not None and not isinstance(weight, torch.Tensor):
+            weight = torch.tensor(real("weight", weight), dtype=torch.float64, device="cpu")
+        return self._native.backward(loss, weight)
+
+    def flush(self) -> bool:
+        """Ends the window early. Returns False if it was empty."""
+        return self._native.flush()
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    # torch.cuda.is_bf16_supported() also counts emulation, as on a T4 or a V100.
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 8

@@ -1,0 +1,168 @@
+"""`dlrt bench checkpoint`. docs/performance.md explains each figure."""
+
+import functools
+import math
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import torch
+from tqdm import trange
+
+import dlrt
+from dlrt._bench import overheads
+from dlrt._bench.limits import Limits
+from dlrt._bench.measure import Samples, make_cold, seconds
+from dlrt._bench.peers import Peer, peers
+from dlrt._bench.workload import Workload
+
+_DEFAULT, _NO_OVERLAP = "dlrt", 'dlrt, overlap="none"'
+_MIB = 2**20
+
+
+def bench_checkpoint(parent: Path, mib: int, rounds: int, small_count: int) -> None:
+    dlrt.init()
+    warnings.filterwarnings("ignore", module="torch.distributed")  # That there is one process.
+    work = Workload(mib)
+    size = sum(tensor.nbytes for tensor in work.tensors())
+    print(
+        f"{size / _MIB:.0f} MiB in {len(work.tensors())} tensors, {torch.get_num_threads()} "
+        f"threads, torch {torch.__version__}, in {parent}. Medians of {rounds} round(s)."
+    )
+    with tempfile.TemporaryDirectory(prefix="dlrt-bench-", dir=parent) as name:
+        scratch = Path(name)
+        _print_times(_measure_times(work, size, scratch, rounds))
+        _print_overheads(work, size, scratch / "overheads", rounds, small_count)
+
+
+def _measure_times(work: Workload, size: int, scratch: Path, rounds: int) -> Samples:
+    samples, limits, others = Samples(), Limits(size), peers()
+    for _ in trange(rounds, desc="rounds", leave=False, disable=None):
+        limits.measure(scratch, samples)
+        _measure_dlrt(_DEFAULT, "optimizer", work, scratch / "dlrt", samples)
+        _measure_dlrt(_NO_OVERLAP, "none", work, scratch / "dlrt", samples)
+        for peer in others:
+            _measure_peer(peer, work, scratch / "peer", samples)
+    return samples
+
+
+def _time_lost(work: Workload, save: Callable[[], Callable[[], object]], durable: float) -> float:
+    """What a background save adds to the steps that it runs beside, against those around them."""
+    count = max(2, math.ceil(1.5 * durable / work.time_of_steps(1)))
+    before = work.time_of_steps(count)
+    start = time.perf_counter()
+    wait = save()
+    work.time_of_steps(count)
+    wait()
+    during = time.perf_counter() - start
+    return during - (before + work.time_of_steps(count)) / 2
+
+
+def _discard(directory: Path) -> None:
+    shutil.rmtree(directory)
+    make_cold(directory.parent)  # So that the next subject does not pay for the deletion.
+
+
+def _measure_dlrt(
+    name: str,
+    overlap: Literal["optimizer", "none"],
+    work: Workload,
+    directory: Path,
+    samples: Samples,
+) -> None:
+    marks: list[float] = []
+
+    def mark(*_: object) -> None:
+        marks.append(time.perf_counter())
+
+    # Hooks run in order, so the manager's fence falls between these two.
+    before_fence = work.optimizer.register_step_pre_hook(mark)
+    manager = dlrt.CheckpointManager(directory, work.state(), overlap=overlap, keep_last=None)
+    after_fence = work.optimizer.register_step_pre_hook(mark)
+
+    def stall() -> float:
+        in_save = seconds(manager.save)
+        work.step()
+        manager.wait()
+        return in_save + marks[-1] - marks[-2]
+
+    with before_fence, after_fence, manager:
+        samples.add(name, first_stall=stall(), stall=stall())
+        durable = seconds(lambda: manager.save().wait())
+        lost = _time_lost(work, lambda: manager.save().wait, durable)
+    samples.add(name, durable=durable, lost=lost)
+
+    if name == _DEFAULT:
+        # As in a new process: no optimizer state yet, and no staging memory.
+        state = work.state() | {"optimizer": work.new_optimizer()}
+        with dlrt.CheckpointManager(directory, state) as fresh:
+            make_cold(directory)
+            samples.add(name, restore=seconds(fresh.restore))
+    _discard(directory)
+
+
+def _measure_peer(peer: Peer, work: Workload, directory: Path, samples: Samples) -> None:
+    directory.mkdir()
+    start = time.perf_counter()
+    wait = peer.save(work, directory)
+    stall = durable = lost = time.perf_counter() - start
+    if wait is not None:
+        durable += seconds(wait)
+        lost = _time_lost(work, lambda: peer.save(work, directory / "again") or wait, durable)
+    samples.add(peer.name, stall=stall, durable=durable, lost=lost)
+    if peer.load is not None:
+        make_cold(directory)
+        load = functools.partial(peer.load, work, work.new_optimizer(), directory)
+        samples.add(peer.name, restore=seconds(load))
+    _discard(directory)
+
+
+def _verdict(what: str, value: float, target: float, unit: str = "x") -> None:
+    outcome = "met" if value <= target else "MISSED"
+    print(f"  {what:<48}{value:7.2f}{unit:<4} target {target:g}{unit}: {outcome}")
+
+
+def _print_times(samples: Samples) -> None:
+    copy, write, read = (samples.least(kind, "limit") for kind in ("copy", "write", "read"))
+    columns = {"stall": "stall", "lost": "time lost", "durable": "durable", "restore": "restore"}
+    print(f"\n{'seconds':<24}" + "".join(f"{title:>11}" for title in columns.values()))
+
+    def row(subject: str, values: list[float | None]) -> None:
+        cells = ("" if value is None else f"{value:.3f}" for value in values)
+        print(f"{subject:<24}" + "".join(f"{cell:>11}" for cell in cells).rstrip())
+
+    for subject in samples.subjects():
+        if not subject.startswith("limit"):
+            row(subject, [samples.median(subject, column) for column in columns])
+    row("copy, raw write and read", [copy, None, write, read])
+
+    def ratio(subject: str, quantity: str, limit: float) -> float:
+        return (samples.median(subject, quantity) or math.nan) / limit
+
+    first = samples.median(_DEFAULT, "first_stall")
+    print(f"\nA run's first save also faults in its staging memory, and stalls {first:.3f} s.\n")
+    _verdict("stall over the copy", ratio(_DEFAULT, "stall", copy), 0.5)
+    _verdict('stall over the copy, overlap="none"', ratio(_NO_OVERLAP, "stall", copy), 1.2)
+    _verdict("durable over the raw write", ratio(_DEFAULT, "durable", write), 1.25)
+    _verdict("restore over the raw read", ratio(_DEFAULT, "restore", read), 1.25)
+
+
+def _print_overheads(work: Workload, size: int, directory: Path, rounds: int, count: int) -> None:
+    _verdict("an idle step() with a watcher", overheads.idle_step(work, directory) * 1e6, 2, " us")
+
+    print(f"\n{'peak extra MiB':<24}{'saving':>11}{'restoring':>11}")
+    for budget in (None, size // 8):
+        saving, restoring = overheads.peak_memory(work, directory, budget)
+        title = (
+            f"state of {size / _MIB:.0f}" if budget is None else f"budget of {budget / _MIB:.0f}"
+        )
+        print(f"{title:<24}{saving / _MIB:>11.0f}{restoring / _MIB:>11.0f}")
+
+    print(f"\n{'us a small tensor':<24}{'saving':>11}{'restoring':>11}")
+    for tensors in (count // 4, count):
+        times = overheads.small_tensors(tensors, directory, rounds)
+        print(f"{f'{tensors} tensors':<24}" + "".join(f"{t / tensors * 1e6:>11.1f}" for t in times))

@@ -1,0 +1,73 @@
+"""Clocks, memory readings and the page cache."""
+
+import gc
+import os
+import re
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+class Samples:
+    """Repeated measurements, each named by a subject and a quantity."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def add(self, subject: str, **quantities: float) -> None:
+        for quantity, value in quantities.items():
+            self._values[subject, quantity].append(value)
+
+    def median(self, subject: str, quantity: str) -> float | None:
+        values = self._values.get((subject, quantity))
+        return statistics.median(values) if values else None
+
+    def subjects(self) -> list[str]:
+        return list(dict.fromkeys(subject for subject, _ in self._values))
+
+    def least(self, quantity: str, prefix: str) -> float:
+        """The lowest median among the subjects that start with `prefix`."""
+        medians = (self.median(s, quantity) for s in self.subjects() if s.startswith(prefix))
+        return min(median for median in medians if median is not None)
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_growth(work: Callable[[], object]) -> int:
+    """How far the process's resident memory rises above its present level during `work`."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _status_bytes("VmRSS")
+    work()
+    return _status_bytes("VmHWM") - before
+
+
+def _descriptors(directory: Path) -> Iterator[int]:
+    for path in [*directory.rglob("*"), directory]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def make_durable(directory: Path) -> None:
+    for descriptor in _descriptors(directory):
+        os.fsync(descriptor)
+
+
+def make_cold(directory: Path) -> None:
+    """Drops the directory's files from the page cache."""
+    make_durable(directory)
+    for descriptor in _descriptors(directory):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,83 @@
+"""The `dlrt` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import dlrt
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return count
+
+
+def _directory(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a directory")
+    return Path(text).resolve()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dlrt", description=dlrt.__doc__)
+    parser.add_argument("--version", action="version", version=f"dlrt {dlrt.__version__}")
+    commands = parser.add_subparsers(dest="tool", required=True)
+
+    drill = commands.add_parser(
+        "drill",
+        usage="%(prog)s [--kills N] [--notices N] [--seed S] [--dir DIR] -- COMMAND...",
+        help="rehearse interruptions on a training script",
+        description="Runs COMMAND straight, then again with SIGKILLs and spot notices, and "
+        "compares the final states bit for bit. {dir} in COMMAND becomes a fresh checkpoint "
+        "directory.",
+    )
+    drill.add_argument("--kills", type=_at_least(0), default=3, metavar="N", help="default: 3")
+    drill.add_argument("--notices", type=_at_least(0), default=2, metavar="N", help="default: 2")
+    drill.add_argument("--seed", type=int, metavar="S", help="picks the moments; default: random")
+    drill.add_argument("--dir", type=_directory, help="where to work; default: $TMPDIR or /tmp")
+    drill.add_argument("command", nargs="+", metavar="COMMAND")
+
+    bench = commands.add_parser("bench", help="measure dlrt beside its peers on this host")
+    subjects = bench.add_subparsers(dest="subject", required=True)
+    checkpoint = subjects.add_parser("checkpoint", help="saving and restoring a model and AdamW")
+    checkpoint.add_argument("--dir", type=_directory, default=".", help="on the disk to measure")
+    checkpoint.add_argument("--mib", type=_at_least(8), default=1024, help="default: 1024")
+    checkpoint.add_argument("--rounds", type=_at_least(1), default=5, help="default: 5")
+    checkpoint.add_argument(
+        "--tensors", type=_at_least(40), default=20_000, help="of the small kind; default: 20000"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    # As an exception, SIGTERM lets children be stopped and scratch files be removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        if args.tool == "bench":
+            from dlrt._bench.checkpoint import bench_checkpoint
+
+            bench_checkpoint(args.dir, args.mib, args.rounds, args.tensors)
+            return 0
+
+        from dlrt._drill import drill
+
+        if not any("{dir}" in word for word in args.command):
+            parser.error(
+                "put {dir} in the command, where the script takes its checkpoint directory"
+            )
+        if args.kills + args.notices == 0:
+            parser.error("a drill needs at least one kill or notice")
+        return 0 if drill(args.command, args.kills, args.notices, args.seed, args.dir) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except OSError as error:
+        print(f"dlrt {args.tool}: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,117 @@
+"""`dlrt drill`: rehearses interruptions on a script, and compares the end with a straight run."""
+
+import dataclasses
+import random
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from dlrt import _C
+from dlrt._drill import final_state, report
+from dlrt._drill.child import Life, Script
+from dlrt._drill.plan import Interruption, plan
+from dlrt._drill.report import Failure
+from dlrt._errors import CheckpointError
+from dlrt.testing import MetadataServer
+
+
+def drill(
+    command: Sequence[str], kills: int, notices: int, seed: int | None, parent: Path | None
+) -> bool:
+    """Prints the drill as it goes, and returns whether the script passed."""
+    seed = random.randrange(10_000) if seed is None else seed
+    work = Path(tempfile.mkdtemp(prefix="dlrt-drill-", dir=parent))
+    keep = False
+    try:
+        with MetadataServer() as server:
+            _Drill(Script(command, work, server)).run(kills, notices, seed)
+    except (Failure, CheckpointError) as failure:
+        keep = True
+        print(f"\nFAILED: {failure}\n\nThe checkpoints and the script's output are in {work}")
+    finally:
+        if not keep:
+            shutil.rmtree(work)
+    return not keep
+
+
+class _Drill:
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self.torch_file: Path | None = None
+        """For a script with no CheckpointManager, the file that holds its final state."""
+
+    def run(self, kills: int, notices: int, seed: int) -> None:
+        straight = self._run_straight("straight")
+        print(f"Straight run: {straight.last_step} steps.\n{straight.output(3)}".rstrip())
+        expected = self._first_result(straight)
+        report.check_drillable(straight, kills, notices)
+
+        print(f"\nAgain, with {kills} kill(s) and {notices} notice(s), from seed {seed}:")
+        interruptions = plan(straight.last_step, kills, notices, seed)
+        lives = self._run_interrupted(interruptions, straight)
+        print(f"{report.summary(lives)}\n{lives[-1].output(3)}".rstrip())
+
+        if differences := _C.differences(expected, self._result("interrupted")):
+            print("\nThe final states differ. Is the script repeatable with no interruption?")
+            self._run_straight("straight again")
+            unrepeatable = _C.differences(expected, self._result("straight-again"))
+            raise report.difference(differences, unrepeatable)
+        report.check_landed(interruptions, lives)
+        count = final_state.count_tensors(expected)
+        print(f"\nPASSED: the final states are identical, bit for bit ({count} tensors).")
+
+    def _run_straight(self, title: str) -> Life:
+        with _bar(title, None) as bar:
+            life = self.script.live(_shower(bar, 0))
+        if life.code != 0:
+            raise report.crash(f"in the {title} run", life)
+        return life
+
+    def _run_interrupted(self, interruptions: list[Interruption], straight: Life) -> list[Life]:
+        lives: list[Life] = []
+        offset = 0  # Only for a script with no manager, each of whose lives counts from 0.
+        with _bar("interrupted", straight.last_step) as bar:
+            for planned in [*interruptions, None]:
+                shifted = planned and dataclasses.replace(
+                    planned, step=planned.step - offset, ceiling=planned.ceiling - offset
+                )
+                life = self.script.live(_shower(bar, offset), shifted, straight.step_seconds)
+                if lives:
+                    earlier = interruptions[len(lives) - 1]
+                    bar.write(report.interruption(earlier, lives[-1], life))
+                lives.append(life)
+                if not life.landed:
+                    if life.code != 0:
+                        raise report.crash(f"in life {len(lives)} of the interrupted run", life)
+                    break
+                offset += life.last_step if straight.first_step is None else 0
+        return lives
+
+    def _first_result(self, straight: Life) -> Any:
+        if straight.first_step is None:
+            self.torch_file = final_state.last_torch_file(self.script.directory)
+        state = self._result("straight")
+        report.check_final(straight, state, is_torch_file=self.torch_file is not None)
+        return state
+
+    def _result(self, name: str) -> Any:
+        """Moves the run's directory aside under `name`, and reads its final state."""
+        directory = self.script.directory.rename(self.script.work / name)
+        if self.torch_file is not None:
+            return final_state.torch_file(directory / self.torch_file)
+        return final_state.newest_checkpoints(directory)
+
+
+def _bar(title: str, total: int | None) -> "tqdm[Any]":
+    return tqdm(desc=title, total=total, unit=" steps", leave=False, disable=None)
+
+
+def _shower(bar: "tqdm[Any]", offset: int) -> Callable[[int], None]:
+    def show(step: int) -> None:
+        bar.update(min(step + offset, int(bar.total or step + offset)) - bar.n)
+
+    return show

@@ -1,0 +1,163 @@
+"""One life of the user's script: started, watched, and perhaps interrupted."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlrt._drill.plan import Interruption
+from dlrt.testing import MetadataServer
+
+NOTICE_SECONDS = 120
+"""How long EC2 waits after a notice."""
+
+
+class Page(ctypes.Structure):
+    """Shared with the script; mirrors `Page` in cpp/src/support/drill_link.cpp."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            "drill_pid",
+            "ceiling",
+            "step",
+            "first_step",
+            "has_watcher",
+            "stopped",
+            "trainer_pid",
+        )
+    )
+
+
+@dataclass
+class Life:
+    log: Path
+    code: int = 0
+    first_step: int | None = None
+    """What a manager restored. With no manager, steps are counted from the start of this life."""
+    last_step: int = 0
+    has_watcher: bool = False
+    step_seconds: float = 0.0
+    sent: bool = False
+    landed: bool = False
+    """Whether the interruption ended it, in the way that it should."""
+    seconds_to_commit: float | None = None
+
+    def output(self, lines: int) -> str:
+        """The end of what it printed, indented."""
+        kept = [line for line in self.log.read_text(errors="replace").splitlines() if line.strip()]
+        return "\n".join(f"  | {line}" for line in kept[-lines:])
+
+
+class Script:
+    def __init__(self, command: Sequence[str], work: Path, server: MetadataServer) -> None:
+        self.work = work
+        # Every run has the same path, in case the script keeps its arguments in its state.
+        self.directory = work / "run"
+        self.command = [word.replace("{dir}", str(self.directory)) for word in command]
+        self.server = server
+        self.lives = 0
+
+    def live(
+        self,
+        show: Callable[[int], None],
+        interruption: Interruption | None = None,
+        step_seconds: float = 0.0,
+    ) -> Life:
+        self.lives += 1
+        self.directory.mkdir(exist_ok=True)
+        self.server.clear()
+        life = Life(self.work / f"output-{self.lives}.log")
+        page = self._new_page(2**62 if interruption is None else interruption.ceiling)
+        first_seen = last_seen = due = sent_at = None
+        with self._running(life.log, page) as process:
+            while process.poll() is None:
+                now = time.monotonic()
+                if page.step != life.last_step:
+                    first_seen, last_seen, life.last_step = first_seen or now, now, page.step
+                    show(life.last_step)
+                if interruption and due is None and life.last_step >= interruption.step:
+                    due = now + interruption.delay * step_seconds
+                if interruption and due is not None and sent_at is None and now >= due:
+                    sent_at = now
+                    if interruption.kind == "kill":
+                        break
+                    self.server.interrupt(seconds=NOTICE_SECONDS)
+                if sent_at is not None and life.seconds_to_commit is None:
+                    if page.stopped:
+                        life.seconds_to_commit = now - sent_at
+                    elif now > sent_at + NOTICE_SECONDS:
+                        break
+                time.sleep(0.001)
+
+        life.code = process.returncode
+        life.first_step = None if page.first_step < 0 else page.first_step
+        life.last_step = page.step
+        life.has_watcher = bool(page.has_watcher)
+        life.step_seconds = ((last_seen or 0) - (first_seen or 0)) / max(page.step, 1)
+        life.sent = sent_at is not None
+        show(life.last_step)
+        if interruption and interruption.kind == "kill":
+            life.landed = life.sent and life.code == -signal.SIGKILL
+        elif interruption and sent_at is not None:
+            # A script may leave in its own way, and a launcher may hide its exit code.
+            left = life.code in (0, 75) and life.last_step <= interruption.ceiling
+            life.landed = bool(page.stopped) or left
+            if life.landed and life.seconds_to_commit is None:
+                life.seconds_to_commit = time.monotonic() - sent_at
+        return life
+
+    def _new_page(self, ceiling: int) -> Page:
+        path = self.work / "page"
+        path.unlink(missing_ok=True)
+        path.write_bytes(bytes(Page(drill_pid=os.getpid(), ceiling=ceiling, first_step=-1)))
+        with path.open("r+b") as file:
+            return Page.from_buffer(mmap.mmap(file.fileno(), 0))
+
+    @contextlib.contextmanager
+    def _running(self, log: Path, page: Page) -> Iterator[subprocess.Popen[bytes]]:
+        """Leaving kills whatever is left of the script."""
+        environment = os.environ | {
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.server.endpoint,
+            "DLRT_DRILL_PAGE": str(self.work / "page"),
+            "PYTHONUNBUFFERED": "1",
+        }
+        environment.pop("AWS_EC2_METADATA_DISABLED", None)
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                self.command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            yield process
+        finally:
+            # A launcher such as torchrun puts the trainer in a process group of its own.
+            trainer = (
+                _process_group(page.trainer_pid, self.work / "page")
+                if process.poll() is None
+                else None
+            )
+            for group in (process.pid, trainer):
+                with contextlib.suppress(ProcessLookupError):
+                    if group is not None:
+                        os.killpg(group, signal.SIGKILL)
+            process.wait()
+
+
+def _process_group(pid: int, page: Path) -> int | None:
+    """The group of a process that this drill started. A container's pid may name another one."""
+    mark = os.fsencode(f"DLRT_DRILL_PAGE={page}\0")
+    try:
+        return os.getpgid(pid) if mark in Path(f"/proc/{pid}/environ").read_bytes() else None
+    except OSError:
+        return None

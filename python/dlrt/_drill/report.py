@@ -1,0 +1,122 @@
+"""A drill's findings, in words. Pure."""
+
+import itertools
+import signal
+from typing import Any
+
+from dlrt._drill.child import NOTICE_SECONDS, Life
+from dlrt._drill.plan import Interruption
+
+_UNREPEATABLE_CAUSES = """The usual causes:
+  - A generator is not seeded: call torch.manual_seed, numpy.random.seed and random.seed.
+  - A kernel is not deterministic: call torch.use_deterministic_algorithms(True), and leave
+    torch.backends.cudnn.benchmark off.
+  - The state holds a time, or an order that comes from a set or a directory listing."""
+
+_RESUME_CAUSES = """The usual causes:
+  - Something that changes is missing from the state: the scheduler, the loader, amp, an average
+    of the weights, a counter, or a generator of the script's own.
+  - The data comes from torch's DataLoader, which cannot resume inside an epoch.
+  - The loop starts from 0, and not from loader.epoch or the step that restore() returned.
+  - Part of a step, such as scheduler.step(), comes after checkpoints.step().
+  - Something seeds a generator, or draws from one, between restore() and the loop."""
+
+
+class Failure(Exception):
+    """The script did not pass, for the reason given."""
+
+
+def crash(where: str, life: Life) -> Failure:
+    if life.sent and life.code == -signal.SIGKILL:
+        return Failure(
+            f"the script had not stopped {NOTICE_SECONDS} s after a notice, when EC2 would end it. "
+            "Give SpotWatcher no endpoint of its own, and call poll() during long evaluations."
+        )
+    return Failure(f"the script ended with code {life.code} {where}:\n{life.output(20)}")
+
+
+def check_final(straight: Life, state: Any, *, is_torch_file: bool) -> None:
+    """Refuses a straight run that leaves no final state to compare with."""
+    if straight.last_step == 0:
+        raise Failure(
+            "the script counted no step, so there is nothing to interrupt. It must call "
+            "CheckpointManager.step() or SpotWatcher.check() once a step."
+        )
+    if is_torch_file:
+        return
+    if not state:
+        raise Failure("the script saved nothing under {dir}. Have it keep its checkpoints there.")
+    if (saved := max(run["step"] for run in state.values())) < straight.last_step:
+        raise Failure(
+            f"the script ran {straight.last_step} steps, but its last checkpoint is of step "
+            f"{saved}. Train inside `with checkpoints:`, which saves the final state."
+        )
+
+
+def check_drillable(straight: Life, kills: int, notices: int) -> None:
+    if notices and not straight.has_watcher:
+        raise Failure(
+            "the script would not hear a notice. Pass watcher=dlrt.SpotWatcher() to its "
+            "CheckpointManager, or drill it with --notices 0."
+        )
+    if straight.last_step <= kills + notices:
+        raise Failure(
+            f"{kills + notices} interruptions cannot land inside a run of {straight.last_step} "
+            "steps. Train for longer, or ask for fewer."
+        )
+
+
+def _steps_lost(ended: Life, following: Life) -> int | None:
+    return None if following.first_step is None else ended.last_step - following.first_step
+
+
+def interruption(planned: Interruption, ended: Life, following: Life) -> str:
+    line = f"  {planned.kind:<6} at step {ended.last_step:>6}"
+    if (lost := _steps_lost(ended, following)) is None:
+        line += " of that life"
+    else:
+        line += f", resumed from {following.first_step:>6}: {lost} step(s) lost"
+    if ended.seconds_to_commit is not None:
+        line += f"; {ended.seconds_to_commit:.2f} s from notice to commit"
+    return line
+
+
+def summary(lives: list[Life]) -> str:
+    lost = [n for pair in itertools.pairwise(lives) if (n := _steps_lost(*pair)) is not None]
+    waits = [life.seconds_to_commit for life in lives if life.seconds_to_commit is not None]
+    line = f"Interrupted run: {len(lives) - 1} restart(s)"
+    if lost:
+        line += f", {sum(lost)} step(s) lost"
+    if waits:
+        line += f", at most {max(waits):.2f} s from notice to commit"
+    return line + "."
+
+
+def check_landed(interruptions: list[Interruption], lives: list[Life]) -> None:
+    """Identical states prove nothing unless the run was really stopped and really resumed."""
+    if (landed := len(lives) - 1) < len(interruptions):
+        missed = interruptions[landed]
+        raise Failure(
+            f"only {landed} of {len(interruptions)} interruptions landed: the script ran to its "
+            f"end in spite of the {missed.kind} planned for step {missed.step}. It must stop when "
+            "its watcher says so, and take the same steps each time."
+        )
+    if all(life.first_step == 0 for life in lives):
+        raise Failure(
+            "every restart began from step 0, so no resume was tested. Save more often "
+            "(every_steps), or drill with notices."
+        )
+
+
+def difference(resumed: list[str], unrepeatable: list[str]) -> Failure:
+    if unrepeatable:
+        verdict = "the script is not repeatable. Two runs with no interruption differ in:"
+    else:
+        verdict = "the script is repeatable, but resumes wrongly. Straight against interrupted:"
+    lines = unrepeatable or resumed
+    shown = [f"  {line.removeprefix('./').removeprefix('state/')}" for line in lines[:8]]
+    if len(lines) > len(shown):
+        shown.append(f"  ... and {len(lines) - len(shown)} more")
+    return Failure(
+        "\n".join([verdict, *shown, "", _UNREPEATABLE_CAUSES if unrepeatable else _RESUME_CAUSES])
+    )

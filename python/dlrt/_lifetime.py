@@ -1,0 +1,9 @@
+import os
+import weakref
+from collections.abc import Callable
+
+
+def close_with(owner: object, close: Callable[[], None]) -> None:
+    """Calls `close` when `owner` is collected or the interpreter exits, but not in a fork."""
+    pid = os.getpid()
+    weakref.finalize(owner, lambda: close() if os.getpid() == pid else None)

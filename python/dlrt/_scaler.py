@@ -1,0 +1,109 @@
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from dlrt import _C
+from dlrt._checks import real, whole
+from dlrt._state.adapter import Native
+
+
+def optimizer_ref(optimizer: Optimizer, step: Callable[[], None] | None = None) -> _C.OptimizerRef:
+    """Shows C++ an optimizer. `step` replaces a plain call of its step()."""
+
+    def parameters() -> list[torch.Tensor]:
+        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def plain_step() -> None:
+        (step or optimizer.step)()
+
+    def fused_step(grad_scale: torch.Tensor | None, found_inf: torch.Tensor) -> None:
+        vars(optimizer).update(grad_scale=grad_scale, found_inf=found_inf)
+        try:
+            plain_step()
+        finally:
+            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+
+    fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return _C.OptimizerRef(optimizer, parameters, plain_step, fused_step if fused else None)
+
+
+class GradScaler(Native):
+    """Dynamic loss scaling, with the methods, numbers and state of `torch.amp.GradScaler`.
+
+    The scale lives on the first loss's device, so `device` may be left out.
+    """
+
+    _native: _C.GradScaler
+
+    def __init__(
+        self,
+        device: str | torch.device | None = None,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        wants_cuda = device is not None and torch.device(device).type == "cuda"
+        if enabled and wants_cuda and not torch.cuda.is_available():
+            warnings.warn("GradScaler is disabled, because CUDA is not available.", stacklevel=2)
+            enabled = False
+        self._native = _C.GradScaler(
+            real("init_scale", init_scale),
+            real("growth_factor", growth_factor),
+            real("backoff_factor", backoff_factor),
+            whole("growth_interval", growth_interval),
+            enabled,
+        )
+
+    def scale(self, outputs: torch.Tensor | Iterable[Any]) -> Any:
+        """Multiplies a loss, or each of several, by the scale."""
+        if isinstance(outputs, torch.Tensor):
+            return self._native.scale(outputs)
+        scaled = map(self.scale, outputs)
+        return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divides the optimizer's gradients by the scale, as clipping needs."""
+        self._native.unscale_(optimizer_ref(optimizer))
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscales, unless that is done, and steps, unless a gradient overflowed."""
+        if "closure" in kwargs and self.is_enabled():
+            raise RuntimeError("a closure cannot be used with loss scaling")
+        results = [None]
+        self._native.step(
+            optimizer_ref(optimizer, lambda: results.append(optimizer.step(*args, **kwargs)))
+        )
+        return results[-1]
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Ends an iteration, and adjusts the scale or sets it to `new_scale`."""
+        self._native.update(None if new_scale is None else torch.as_tensor(new_scale))
+
+    def is_enabled(self) -> bool:
+        return self._native.is_enabled()
+
+    def get_scale(self) -> float:
+        return self._native.get_scale()
+
+    def get_growth_factor(self) -> float:
+        return self._native.schedule()[0]
+
+    def get_backoff_factor(self) -> float:
+        return self._native.schedule()[1]
+
+    def get_growth_interval(self) -> int:
+        return self._native.schedule()[2]
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._native.set_schedule(new_factor, self.get_backoff_factor(), self.get_growth_interval())
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._native.set_schedule(self.get_growth_factor(), new_factor, self.get_growth_interval())
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._native.set_schedule(self.get_growth_factor(), self.get_backoff_factor(), new_interval)

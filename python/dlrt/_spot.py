@@ -1,0 +1,82 @@
+import enum
+import signal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from dlrt import _C
+from dlrt._checks import real, whole
+from dlrt._lifetime import close_with
+
+
+class Action(enum.Enum):
+    """What a training loop should do at the end of this step."""
+
+    CONTINUE = 0
+    SAVE = 1
+    STOP = 2
+
+
+_ACTIONS = tuple(Action)
+
+
+@dataclass(frozen=True)
+class Notice:
+    kind: str
+    """One of interruption, rebalance, maintenance, termination, signal and manual."""
+    deadline: float | None
+    """When the process is expected to end, as `time.time()` counts; None for a rebalance."""
+
+
+class SpotWatcher:
+    """Learns that the instance or the job is about to end, from EC2 and from signals."""
+
+    def __init__(
+        self,
+        *,
+        endpoint: str | None = None,
+        interval: float = 2.0,
+        signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
+        grace: float = 30.0,
+    ) -> None:
+        numbers = [whole("a signal", number) for number in signals]
+        self._native = _C.SpotWatcher(
+            endpoint, real("interval", interval), numbers, real("grace", grace)
+        )
+        close_with(self, self._native.close)
+
+    @property
+    def notice(self) -> Notice | None:
+        """The first notice to stop; failing that, a rebalance warning; or None."""
+        fields = self._native.notice()
+        return None if fields is None else Notice(*fields)
+
+    def check(self) -> Action:
+        """Call once a step. SAVE comes once for a rebalance warning; STOP comes from then on."""
+        return _ACTIONS[self._native.check()]
+
+    def on_notice(self, callback: Callable[[Notice], object]) -> None:
+        """Calls back, on the watcher's thread, for the present notice and each later one."""
+
+        def call(fields: tuple[str, float | None]) -> None:
+            callback(Notice(*fields))
+
+        self._native.on_notice(call)
+
+    def trigger(self) -> None:
+        """Asks for a stop, as a signal would."""
+        self._native.trigger()
+
+    def exit(self) -> NoReturn:
+        """Raises `Preempted`."""
+        self._native.exit()
+
+    def close(self) -> None:
+        """Stops polling, and puts the signal handlers back."""
+        self._native.close()
+
+    def __enter__(self) -> "SpotWatcher":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,73 @@
+"""Modules, under keys that are the same whether or not they are wrapped."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from dlrt import _C
+from dlrt._state.adapter import Adapter
+
+_LOADING_METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+_LOADING_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+
+
+def _wrapped_child(module: nn.Module) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    # By name, since importing torch.compile's machinery takes seconds.
+    return "_orig_mod" if type(module).__name__ == "OptimizedModule" else None
+
+
+def unwrapper(model: nn.Module) -> Callable[[str], str]:
+    """A function that takes DDP's and torch.compile's parts out of one of the model's keys."""
+    cuts = [
+        (f"{path}." if path else "", f"{child}.")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if (child := _wrapped_child(module))
+    ]
+
+    def unwrap(key: str) -> str:
+        for prefix, part in reversed(cuts):  # Innermost first, so that outer prefixes still match.
+            if key.startswith(prefix + part):
+                key = prefix + key[len(prefix + part) :]
+        return key
+
+    return unwrap if cuts else str
+
+
+def _loads_by_copying(model: nn.Module) -> bool:
+    """Whether `load_state_dict` would do no more than copy into what `state_dict` returned."""
+    modules = list(model.modules())
+    return not any(
+        getattr(module, hooks) for module in modules for hooks in _LOADING_HOOKS
+    ) and all(
+        kind.set_extra_state is nn.Module.set_extra_state
+        and all(
+            getattr(kind, m).__module__.startswith("torch.nn.modules.") for m in _LOADING_METHODS
+        )
+        for kind in {type(module) for module in modules}
+    )
+
+
+class ModelAdapter(Adapter):
+    role = _C.Role.MODEL
+
+    def read(self) -> Any:
+        unwrap = unwrapper(self.target)
+        return {unwrap(key): value for key, value in self.target.state_dict().items()}
+
+    def write(self, state: Any) -> None:
+        unwrap = unwrapper(self.target)
+        live = self.target.state_dict()  # Also carries the version of each module's layout.
+        filled = True
+        for key, value in live.items():
+            saved = live[key] = state[unwrap(key)]
+            filled &= isinstance(value, torch.Tensor) and value.data_ptr() == saved.data_ptr()
+        # load_state_dict takes time in proportion to children times keys.
+        if not (filled and _loads_by_copying(self.target)):
+            self.target.load_state_dict(live)
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self.target.parameters() if parameter.requires_grad]
