@@ -145,8 +145,9 @@ class CheckpointManager:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[SaveHandle]:
         """Wraps long work: saves so that a resume comes back here, and shields the random state."""
+        saved = SaveHandle(self._native.begin_evaluating())
         try:
-            yield SaveHandle(self._native.begin_evaluating())
+            yield saved
         finally:
             self._native.end_evaluating()
 

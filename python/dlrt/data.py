@@ -1,7 +1,9 @@
 """Sources that a `dlrt.DataLoader` reads on C++ threads."""
 
+import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from dlrt import _C
@@ -13,7 +15,7 @@ class Tensors(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
     """Sample `i` is row `i` of each tensor or NumPy array. Contiguous ones are not copied."""
 
     def __init__(self, *tensors: Any) -> None:
-        self._native = _C.Tensors([torch.as_tensor(tensor) for tensor in tensors])
+        self._native = _C.Tensors([_as_tensor(tensor) for tensor in tensors])
         self.tensors = tuple(self._native.tensors())
 
     def __len__(self) -> int:
@@ -24,3 +26,12 @@ class Tensors(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
 
     def __reduce__(self) -> tuple[type["Tensors"], tuple[torch.Tensor, ...]]:
         return type(self), self.tensors
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        value = np.asarray(value, value.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        # A read-only memory map is safe here, where nothing writes to it.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.as_tensor(value)

@@ -1,0 +1,40 @@
+import os
+
+# Before anything is imported, and for every child process: no test may reach a real service.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("AWS_EC2_METADATA_SERVICE_ENDPOINT", None)
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
+
+import hypothesis
+import pytest
+
+import dlrt
+from helpers import seed_everything
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=50, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    seed_everything(0)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run's directory, which does not exist yet."""
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def server():
+    with dlrt.testing.MetadataServer() as metadata:
+        yield metadata
+
+
+@pytest.fixture
+def watcher(server):
+    with dlrt.SpotWatcher(endpoint=server.endpoint, interval=0.01) as spot:
+        yield spot

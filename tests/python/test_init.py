@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+
+import dlrt
+from helpers import python
+
+
+def test_one_process_is_rank_zero_on_the_best_device():
+    world = dlrt.init()
+    assert (world.rank, world.size, world.local_rank) == (0, 1, 0)
+    assert world.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def test_threads_follow_the_affinity_unless_the_variable_is_set():
+    result = python(
+        """
+        import os, torch, dlrt
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        torch.set_num_threads(3)
+        dlrt.init()
+        print(torch.get_num_threads())
+        del os.environ["OMP_NUM_THREADS"]
+        dlrt.init()
+        print(torch.get_num_threads())
+        """,
+        env=os.environ | {"OMP_NUM_THREADS": "3"},
+    )
+    assert result.stdout.split() == ["3", "1"], result.stderr
+
+
+def test_several_processes_are_refused_rather_than_each_taken_for_rank_zero(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="WORLD_SIZE is 2"):
+        dlrt.init()
