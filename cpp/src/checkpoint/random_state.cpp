@@ -20,7 +20,8 @@ void set_state_of(at::Generator generator, const Value& state) {
 }  // namespace
 
 Value RandomState::state_dict() const {
-  Value::Dict state{{"cpu", state_of(at::detail::getDefaultCPUGenerator())}};
+  Value::Dict state;
+  state.emplace_back("cpu", state_of(at::detail::getDefaultCPUGenerator()));
   if (others_) state.emplace_back("others", others_->state_dict());
   return state;
 }

@@ -1,15 +1,21 @@
 #include "checkpoint/reader.h"
 
 #include <atomic>
-#include <mutex>
 
 #include "checkpoint/snapshot.h"
 #include "checkpoint/tensor_bytes.h"
 #include "support/hash.h"
+#include "support/pipeline.h"
 #include "support/report.h"
 #include "support/threads.h"
 
 namespace dlrt {
+namespace {
+
+/// How many slabs may be between the disk and their tensors.
+constexpr size_t read_ahead = 12;
+
+}  // namespace
 
 Reader::Reader(FileSystem& disk, Path checkpoint, const Manifest& manifest, Staging& staging)
     : disk_(disk), checkpoint_(std::move(checkpoint)), manifest_(manifest), staging_(staging) {}
@@ -82,8 +88,8 @@ std::vector<Reader::Piece> Reader::cut_into_pieces() {
 void Reader::verify() {
   pieces_ = cut_into_pieces();
   const auto live = static_cast<size_t>(std::ranges::count(pieces_, true, &Piece::has_live));
-  held_ = live + io_threads <= staging_.budget_slabs();
-  staging_.allow(std::min((held_ ? live : 0) + io_threads, pieces_.size()));
+  held_ = std::min(live + read_ahead, pieces_.size()) <= staging_.budget_slabs();
+  staging_.allow((held_ ? live : 0) + read_ahead);
   try {
     read_pieces(held_ ? Pass::VerifyAndHold : Pass::Verify);
   } catch (const std::system_error& error) {
@@ -118,45 +124,40 @@ void Reader::apply() {
 }
 
 void Reader::read_pieces(Pass pass) {
-  std::mutex claim_mutex;  // Slabs go to pieces in order, or a small budget would deadlock.
-  size_t claimed = 0;
-  Turnstile hashing;
-  Hasher hasher;
-
-  const auto read_next = [&] {
-    std::unique_lock claim(claim_mutex);
-    if (claimed == pieces_.size()) return false;
-    const size_t index = claimed++;
-    const Piece& plan = pieces_[index];
-    Piece piece{plan.source, plan.begin, plan.bytes, plan.has_live, staging_.acquire()};
-    claim.unlock();
-
-    const Source& source = *piece.source;
-    const std::span window(piece.slab.get(), round_up(piece.bytes, block_bytes));
-    if (source.file->read(piece.begin, window) < piece.bytes) {
-      fail<Damage>("{} is cut short", source.path.string());
+  const auto read = [&](size_t index) {
+    Piece& piece = pieces_[index];
+    piece.slab = staging_.acquire();
+    const std::span blocks(piece.slab.get(), round_up(piece.bytes, block_bytes));
+    if (piece.source->file->read(piece.begin, blocks) < piece.bytes) {
+      fail<Damage>("{} is cut short", piece.source->path.string());
     }
-    const bool passed = hashing.pass(index, [&] {
-      for_each_part(source.extents, piece.begin, window.first(piece.bytes), [&](const Part& part) {
-        hasher.add(part.data);
-        if (part.is_last && hasher.finish() != items_[part.item].hash) {
-          fail<Damage>("{}: {} does not match its checksum", source.path.string(),
-                       items_[part.item].name);
-        }
-      });
-    });
-    if (!passed) return false;
-    scatter(piece, pass == Pass::Apply);
-    if (pass == Pass::VerifyAndHold && piece.has_live) pieces_[index].slab = std::move(piece.slab);
-    return true;
   };
-  run_on_threads(
-      std::min(io_threads, pieces_.size()),
-      [&] {
-        while (read_next()) {
-        }
-      },
-      [&] { hashing.break_open(); });
+  Hasher hasher;
+  const auto check = [&](size_t index) {
+    const Piece& piece = pieces_[index];
+    const Source& source = *piece.source;
+    for_each_part(source.extents, piece.begin, {piece.slab.get(), piece.bytes},
+                  [&](const Part& part) {
+                    hasher.add(part.data);
+                    if (part.is_last && hasher.finish() != items_[part.item].hash) {
+                      fail<Damage>("{}: {} does not match its checksum", source.path.string(),
+                                   items_[part.item].name);
+                    }
+                  });
+  };
+  const auto deliver = [&](size_t index) {
+    Piece& piece = pieces_[index];
+    scatter(piece, pass == Pass::Apply);
+    if (pass != Pass::VerifyAndHold || !piece.has_live) piece.slab.reset();
+  };
+  // The window is within the pool, so that `acquire` never waits.
+  Pipeline{.pieces = pieces_.size(),
+           .window = std::min(read_ahead, staging_.budget_slabs()),
+           .compute_threads = std::min<size_t>(copy_threads(), 4),
+           .transfer = read,
+           .digest = check,
+           .finish = deliver}
+      .run();
 }
 
 void Reader::scatter(const Piece& piece, bool live) const {

@@ -13,7 +13,7 @@ constexpr size_t largest_slab = size_t{8} << 20;
 }  // namespace
 
 Staging::Staging(size_t budget_bytes)
-    : slab_bytes_(std::clamp(std::bit_floor(budget_bytes / io_threads), block_bytes, largest_slab)),
+    : slab_bytes_(std::clamp(std::bit_floor(budget_bytes / 8), block_bytes, largest_slab)),
       budget_slabs_(std::max<size_t>(budget_bytes / slab_bytes_, 1)) {}
 
 void Staging::allow(size_t slabs) {

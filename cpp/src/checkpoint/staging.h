@@ -10,9 +10,6 @@
 
 namespace dlrt {
 
-/// How many threads keep the disk busy. They spend most of their time waiting for it.
-constexpr size_t io_threads = 4;
-
 /// Equal slabs of memory that all tensor data passes through, kept from one save to the next.
 /// Thread safe. It must outlive its slabs.
 class Staging {

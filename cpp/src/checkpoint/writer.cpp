@@ -1,6 +1,5 @@
 #include "checkpoint/writer.h"
 
-#include <atomic>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -9,8 +8,8 @@
 #include "checkpoint/dtypes.h"
 #include "checkpoint/tensor_bytes.h"
 #include "support/hash.h"
+#include "support/pipeline.h"
 #include "support/report.h"
-#include "support/threads.h"
 
 namespace dlrt {
 namespace {
@@ -68,17 +67,19 @@ class Writer {
   }
 
   void write_data() {
-    std::atomic<size_t> next = 0;
-    const size_t count = snapshot_.pieces().size();
-    run_on_threads(
-        std::min(io_threads, count),
-        [&] {
-          for (size_t index = next++; index < count; index = next++) write_piece(index);
-        },
-        [&] {
-          snapshot_.abandon(std::current_exception());
-          hashing_.break_open();
-        });
+    std::vector<Staging::Slab> slabs(snapshot_.pieces().size());
+    const auto write = [&](size_t index) {
+      Staging::Slab slab = snapshot_.take(index);
+      const Snapshot::Piece& piece = snapshot_.pieces()[index];
+      files_[piece.file]->write(manifest_.files[piece.file].header_bytes + piece.begin,
+                                {slab.get(), round_up(piece.bytes, block_bytes)});
+      slabs[index] = std::move(slab);
+    };
+    Pipeline{.pieces = slabs.size(),
+             .transfer = write,
+             .digest = [&](size_t index) { digest(index, std::exchange(slabs[index], {})); },
+             .on_failure = [&] { snapshot_.abandon(std::current_exception()); }}
+        .run();
     for (const size_t index : nonfinite_) {
       manifest_.nonfinite.push_back(manifest_.tensors[index].name);
     }
@@ -90,27 +91,21 @@ class Writer {
   }
 
  private:
-  void write_piece(size_t index) {
+  /// A tensor has one hash however many slabs it spans, so slabs must come in order.
+  void digest(size_t index, const Staging::Slab& slab) {
     const Snapshot::Piece& piece = snapshot_.pieces()[index];
     const FilePlan& plan = snapshot_.files()[piece.file];
-    const Staging::Slab slab = snapshot_.take(index);
-    files_[piece.file]->write(manifest_.files[piece.file].header_bytes + piece.begin,
-                              {slab.get(), round_up(piece.bytes, block_bytes)});
-    // A tensor has one hash however many slabs it spans, so slabs are hashed in order.
-    hashing_.pass(index, [&] {
-      for_each_part(plan.extents, piece.begin, {slab.get(), piece.bytes}, [&](const Part& part) {
-        TensorRecord& tensor = manifest_.tensors[part.item];
-        hasher_.add(part.data);
-        if (part.is_last) tensor.chunks.front().hash = hasher_.finish();
-        if (plan.is_model && has_nonfinite(tensor.dtype, part.data)) nonfinite_.insert(part.item);
-      });
+    for_each_part(plan.extents, piece.begin, {slab.get(), piece.bytes}, [&](const Part& part) {
+      TensorRecord& tensor = manifest_.tensors[part.item];
+      hasher_.add(part.data);
+      if (part.is_last) tensor.chunks.front().hash = hasher_.finish();
+      if (plan.is_model && has_nonfinite(tensor.dtype, part.data)) nonfinite_.insert(part.item);
     });
   }
 
   Snapshot& snapshot_;
   Manifest& manifest_;
   std::vector<std::unique_ptr<File>> files_;
-  Turnstile hashing_;
   Hasher hasher_;
   std::set<size_t> nonfinite_;
 };

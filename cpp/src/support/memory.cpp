@@ -45,11 +45,20 @@ void stream_copy(std::byte* to, const std::byte* from, size_t bytes) {
     to += lead;
     from += lead;
     bytes -= lead;
-    for (; bytes >= line; to += line, from += line, bytes -= line) {
-      const auto* source = reinterpret_cast<const __m128i*>(from);
-      auto* target = reinterpret_cast<__m128i*>(to);
-      for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+    // Two streams at once keep more reads in flight than one does. Prefetching carries them over
+    // page boundaries, where the processor's own stops.
+    const size_t half = bytes / (2 * line) * line;
+    for (size_t done = 0; done < half; done += line) {
+      for (const size_t at : {done, half + done}) {
+        const auto* source = reinterpret_cast<const __m128i*>(from + at);
+        auto* target = reinterpret_cast<__m128i*>(to + at);
+        __builtin_prefetch(from + at + 8 * line);
+        for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+      }
     }
+    to += 2 * half;
+    from += 2 * half;
+    bytes -= 2 * half;
     _mm_sfence();
   }
 #endif

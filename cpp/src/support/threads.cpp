@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <exception>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -24,9 +25,9 @@ void run_on_threads(size_t count, const std::function<void()>& body,
                     const std::function<void()>& on_failure) {
   std::mutex mutex;
   std::exception_ptr first;
-  const auto guarded = [&] {
+  const auto guarded = [&](const std::function<void()>& work) {
     try {
-      body();
+      work();
     } catch (...) {
       const std::scoped_lock lock(mutex);
       if (!first) first = std::current_exception();
@@ -35,28 +36,14 @@ void run_on_threads(size_t count, const std::function<void()>& body,
   };
   {
     std::vector<std::jthread> helpers;
-    for (size_t i = 1; i < count; ++i) helpers.push_back(start_thread("dlrt-helper", guarded));
-    guarded();
+    guarded([&] {
+      while (helpers.size() + 1 < count) {
+        helpers.push_back(start_thread("dlrt-helper", [&] { guarded(body); }));
+      }
+      body();
+    });
   }
   if (first) std::rethrow_exception(first);
-}
-
-bool Turnstile::pass(size_t turn, const std::function<void()>& body) {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return broken_ || next_ == turn; });
-  if (broken_) return false;
-  lock.unlock();
-  body();
-  lock.lock();
-  ++next_;
-  changed_.notify_all();
-  return true;
-}
-
-void Turnstile::break_open() {
-  const std::scoped_lock lock(mutex_);
-  broken_ = true;
-  changed_.notify_all();
 }
 
 }  // namespace dlrt

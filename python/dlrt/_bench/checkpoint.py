@@ -42,9 +42,9 @@ def bench_checkpoint(parent: Path, mib: int, rounds: int, small_count: int) -> N
 def _measure_times(work: Workload, size: int, scratch: Path, rounds: int) -> Samples:
     samples, limits, others = Samples(), Limits(size), peers()
     for _ in trange(rounds, desc="rounds", leave=False, disable=None):
-        limits.measure(scratch, samples)
-        _measure_dlrt(_DEFAULT, "optimizer", work, scratch / "dlrt", samples)
-        _measure_dlrt(_NO_OVERLAP, "none", work, scratch / "dlrt", samples)
+        limits.measure_disk(scratch, samples)
+        _measure_dlrt(_DEFAULT, "optimizer", work, limits, scratch / "dlrt", samples)
+        _measure_dlrt(_NO_OVERLAP, "none", work, limits, scratch / "dlrt", samples)
         for peer in others:
             _measure_peer(peer, work, scratch / "peer", samples)
     return samples
@@ -71,6 +71,7 @@ def _measure_dlrt(
     name: str,
     overlap: Literal["optimizer", "none"],
     work: Workload,
+    limits: Limits,
     directory: Path,
     samples: Samples,
 ) -> None:
@@ -81,18 +82,25 @@ def _measure_dlrt(
 
     # Hooks run in order, so the manager's fence falls between these two.
     before_fence = work.optimizer.register_step_pre_hook(mark)
-    manager = dlrt.CheckpointManager(directory, work.state(), overlap=overlap, keep_last=None)
+    manager = dlrt.CheckpointManager(directory, work.state(), overlap=overlap, keep_last=1)
     after_fence = work.optimizer.register_step_pre_hook(mark)
 
     def stall() -> float:
+        # Memory bandwidth drifts on a shared host, so the copy is timed beside each save.
+        work.step()
+        limits.measure_copy(samples)
+        work.step()
         in_save = seconds(manager.save)
         work.step()
         manager.wait()
+        make_cold(directory)
         return in_save + marks[-1] - marks[-2]
 
     with before_fence, after_fence, manager:
         samples.add(name, first_stall=stall(), stall=stall())
         durable = seconds(lambda: manager.save().wait())
+        manager.wait()
+        make_cold(directory)
         lost = _time_lost(work, lambda: manager.save().wait, durable)
     samples.add(name, durable=durable, lost=lost)
 
@@ -139,6 +147,8 @@ def _print_times(samples: Samples) -> None:
         if not subject.startswith("limit"):
             row(subject, [samples.median(subject, column) for column in columns])
     row("copy, raw write and read", [copy, None, write, read])
+    read_new = samples.least("read_new", "limit")
+    row("raw read into new memory", [None, None, None, read_new])
 
     def ratio(subject: str, quantity: str, limit: float) -> float:
         return (samples.median(subject, quantity) or math.nan) / limit
@@ -149,6 +159,9 @@ def _print_times(samples: Samples) -> None:
     _verdict('stall over the copy, overlap="none"', ratio(_NO_OVERLAP, "stall", copy), 1.2)
     _verdict("durable over the raw write", ratio(_DEFAULT, "durable", write), 1.25)
     _verdict("restore over the raw read", ratio(_DEFAULT, "restore", read), 1.25)
+    _verdict(
+        "restore over the raw read into new memory", ratio(_DEFAULT, "restore", read_new), 1.25
+    )
 
 
 def _print_overheads(work: Workload, size: int, directory: Path, rounds: int, count: int) -> None:
