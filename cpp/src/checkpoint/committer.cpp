@@ -42,6 +42,7 @@ Attempt Committer::save(const CheckpointId& id, std::shared_ptr<Snapshot> snapsh
 }
 
 bool Committer::commit(const CheckpointId& id, Snapshot& snapshot) {
+  snapshot.await_writing();
   const Path directory = run_.begin(id);
   write_tensor_files(run_.disk(), directory, snapshot);
   Manifest& manifest = snapshot.manifest();

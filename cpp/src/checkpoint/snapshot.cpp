@@ -74,9 +74,14 @@ bool Snapshot::intact() {
   return *intact_;
 }
 
+void Snapshot::await_writing() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return abandoned_ || writable_; });
+}
+
 Staging::Slab Snapshot::take(size_t piece) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return abandoned_ || (writable_ && slabs_[piece]); });
+  changed_.wait(lock, [&] { return abandoned_ || slabs_[piece]; });
   if (abandoned_) std::rethrow_exception(abandoned_);
   return std::move(slabs_[piece]);
 }

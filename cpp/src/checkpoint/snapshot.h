@@ -33,10 +33,12 @@ class Snapshot {
   bool copied();  ///< Whether `fence` would not wait.
   void fence();
 
-  /// The writer's side. `take` waits for the piece, and throws if the snapshot was abandoned.
+  /// The writer's side. It calls `await_writing` first. `take` waits for the piece, and throws if
+  /// the snapshot was abandoned.
   Manifest& manifest() { return layout_.manifest; }
   const std::vector<FilePlan>& files() const { return layout_.files; }
   const std::vector<Piece>& pieces() const { return pieces_; }
+  void await_writing();
   Staging::Slab take(size_t piece);
   void abandon(const std::exception_ptr& why);
 

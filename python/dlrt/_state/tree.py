@@ -39,6 +39,9 @@ def encode(value: Any, name: str) -> Any:
 
 
 def _child(key: object, value: Any, depth: int) -> Any:
+    kind = type(value)
+    if (kind is str and value.isascii()) or (kind is torch.Tensor and not value.is_sparse):
+        return value  # Nearly all of a large state, and the trainer is waiting.
     if depth >= _MAX_DEPTH:
         raise _Refusal(f"it contains itself, or is nested over {_MAX_DEPTH} deep. Flatten it.")
     try:
