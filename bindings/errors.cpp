@@ -30,7 +30,7 @@ py::object decoded(const std::string& message) {
 void translate(std::exception_ptr pending) {
   const auto own = [](const char* name) { return py::module_::import("dlrt._errors").attr(name); };
   try {
-    std::rethrow_exception(pending);
+    std::rethrow_exception(std::move(pending));
   } catch (const Preempted& stop) {
     py::set_error(own("Preempted"), decoded(stop.what()));
   } catch (const CheckpointError& error) {
@@ -38,9 +38,9 @@ void translate(std::exception_ptr pending) {
   } catch (const Error& error) {
     py::set_error(PyExc_RuntimeError, decoded(error.what()));
   } catch (const c10::Error&) {
-    torch::translate_exception_to_python(pending);
+    torch::translate_exception_to_python(std::current_exception());
   } catch (const python_error&) {
-    torch::translate_exception_to_python(pending);
+    torch::translate_exception_to_python(std::current_exception());
   }
 }
 

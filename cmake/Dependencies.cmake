@@ -28,8 +28,8 @@ endfunction()
 # torch's wheels carry fmt's headers, which would shadow any other version.
 dlrt_header_library(fmt fmt/format.h fmtlib/fmt 11.2.0 include "${DLRT_TORCH_DIR}/include")
 target_compile_definitions(dlrt::fmt INTERFACE FMT_HEADER_ONLY)
-dlrt_header_library(json nlohmann/json.hpp nlohmann/json v3.12.0 single_include)
-dlrt_header_library(xxhash xxhash.h Cyan4973/xxHash v0.8.3 .)
+dlrt_header_library(json nlohmann/json.hpp nlohmann/json v3.11.3 single_include)
+dlrt_header_library(xxhash xxhash.h Cyan4973/xxHash v0.8.2 .)
 dlrt_header_library(httplib httplib.h yhirose/cpp-httplib v0.20.1 .)
 
 # Debian and Ubuntu split cpp-httplib into a header and a library, whose flags must match.

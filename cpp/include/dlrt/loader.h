@@ -57,19 +57,23 @@ class DataLoader final : public Stateful {
   /// For `for (const Batch& batch : loader)`.
   class Iterator {
    public:
-    explicit Iterator(DataLoader& loader)
-        : loader_(&loader), iteration_(loader.start()), batch_(loader.next(iteration_)) {}
-    const Batch& operator*() const { return batch_.value(); }
+    explicit Iterator(DataLoader& loader) : loader_(&loader), iteration_(loader.start()) {
+      ++*this;
+    }
+    const Batch& operator*() const { return batch_; }
     Iterator& operator++() {
-      batch_ = loader_->next(iteration_);
+      std::optional<Batch> next = loader_->next(iteration_);
+      ended_ = !next;
+      batch_ = std::move(next).value_or(Batch());
       return *this;
     }
-    bool operator==(std::default_sentinel_t /*end*/) const { return !batch_; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return ended_; }
 
    private:
     DataLoader* loader_;
     int64_t iteration_;
-    std::optional<Batch> batch_;
+    Batch batch_;
+    bool ended_ = false;
   };
   Iterator begin() { return Iterator(*this); }
   static std::default_sentinel_t end() { return {}; }

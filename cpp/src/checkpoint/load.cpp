@@ -29,7 +29,7 @@ class Binder {
       if (tagged == nullptr || tagged->tag != tensor_tag) return std::nullopt;
       const auto index = static_cast<size_t>(tagged->items[0].as<int64_t>());
       const TensorRecord& record = records_[index];
-      const at::Tensor stand_in = at::detail::empty_meta(record.shape, record.dtype);
+      at::Tensor stand_in = at::detail::empty_meta(record.shape, record.dtype);
       stand_ins_.emplace(stand_in.unsafeGetTensorImpl(), std::pair(stand_in, index));
       return stand_in;
     });

@@ -11,7 +11,7 @@
 namespace dlrt {
 namespace {
 
-const CheckpointOptions& validated(const State& state, const CheckpointOptions& options) {
+CheckpointOptions validated(const State& state, const CheckpointOptions& options) {
   std::set<std::string_view> names;
   for (const auto& [name, object] : state) {
     require(!name.empty() && object != nullptr, "each entry of state needs a name and an object");

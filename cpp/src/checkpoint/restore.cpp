@@ -41,7 +41,7 @@ std::deque<CheckpointId> candidates(RunDirectory& run, const RestoreTarget& targ
                                     const RestoreOptions& options) {
   std::deque<CheckpointId> found;
   if (options.best) {
-    require(target.best.has_value(), "restore(\"best\") needs the manager to have keep_best");
+    if (!target.best) throw std::invalid_argument("restore(\"best\") needs keep_best to be set");
     for (const Entry& entry : ranked(run.entries(), *target.best)) found.push_back(entry.id);
     if (found.empty()) {
       fail<CheckpointError>("no checkpoint in {} has \"{}\" recorded. Pass it to record().",

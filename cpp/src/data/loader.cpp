@@ -10,7 +10,7 @@
 namespace dlrt {
 namespace {
 
-const LoaderOptions& validated(const LoaderOptions& options) {
+LoaderOptions validated(const LoaderOptions& options) {
   const auto within = [](std::string_view name, int64_t value, int64_t least, int64_t most) {
     require(value >= least && value <= most, "{} must be from {} to {}, not {}", name, least, most,
             value);

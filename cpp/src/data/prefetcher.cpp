@@ -48,7 +48,7 @@ void Prefetcher::work() {
       has_work_.wait(lock);
       continue;
     }
-    const std::shared_ptr<Job> job = *waiting;
+    const auto job = std::shared_ptr(*waiting);  // `get` may drop it from the queue meanwhile.
     job->started = true;
     lock.unlock();
     try {

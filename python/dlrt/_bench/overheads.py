@@ -18,8 +18,12 @@ def peak_memory(work: Workload, directory: Path, budget: int | None) -> tuple[in
     def manager() -> dlrt.CheckpointManager:
         return dlrt.CheckpointManager(directory, work.state(), keep_last=1, staging_bytes=budget)
 
+    def save_twice() -> None:
+        saver.save(1)
+        saver.save(2).wait()
+
     with manager() as saver:
-        saving = peak_growth(lambda: (saver.save(1), saver.save(2), saver.wait()))
+        saving = peak_growth(save_twice)
     with manager() as loader:
         restoring = peak_growth(loader.restore)
     shutil.rmtree(directory)

@@ -16,9 +16,9 @@ from dlrt._errors import CheckpointError
 _MAX_DEPTH = 30  # Each level takes at most two of the 64 that C++ allows.
 _MAX_INLINE_BYTES = 1024
 _AS_THEY_ARE = {type(None), bool, float, torch.Tensor, torch.nn.Parameter}
-_SEQUENCES = {tuple: "tuple", torch.Size: "torch.Size"}
-_SETS = {set: "set", frozenset: "frozenset"}
-_MAPPINGS = {OrderedDict: "OrderedDict", Counter: "Counter"}
+_SEQUENCES: dict[type, str] = {tuple: "tuple", torch.Size: "torch.Size"}
+_SETS: dict[type, str] = {set: "set", frozenset: "frozenset"}
+_MAPPINGS: dict[type, str] = {OrderedDict: "OrderedDict", Counter: "Counter"}
 _TORCH_CAN_HOLD = {np.dtype(code) for code in "?bBhHiIlLefdFD"}
 
 
@@ -90,7 +90,7 @@ def _encode_bytes(data: bytes) -> Any:
 
 def _encode_rare(value: Any) -> Any:
     kind = type(value)
-    if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(value):
         raise _Refusal("it is lazy and has no shape yet. Run one forward pass first.")
     if isinstance(value, torch.Tensor):
         return value
