@@ -96,6 +96,8 @@ class MixedPrecision(Native):
         `loss` is the micro-batch's mean. The update uses the mean of the window's losses, each
         weighted by its `weight`, such as its number of tokens.
         """
+        if not isinstance(loss, torch.Tensor):
+            raise TypeError(f"the loss must be a tensor, not a {type(loss).__name__}")
         if weight is not None and not isinstance(weight, torch.Tensor):
             weight = torch.tensor(real("weight", weight), dtype=torch.float64, device="cpu")
         return self._native.backward(loss, weight)

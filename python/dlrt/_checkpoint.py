@@ -96,7 +96,8 @@ class CheckpointManager:
         self._held = contextlib.ExitStack()
         self._held.callback(id, watcher)
         for value in state.values():
-            if isinstance(value, torch.optim.Optimizer):
+            # A wrapper that skips Optimizer.__init__ takes no hook, and is never copied late.
+            if hasattr(value, "_optimizer_step_pre_hooks"):
                 hook = torch.compiler.disable(lambda *_: native.fence())  # type: ignore[no-untyped-call]
                 self._held.callback(value.register_step_pre_hook(hook).remove)
         self._held.callback(functools.partial(native.close, False))

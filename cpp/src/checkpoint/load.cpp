@@ -49,7 +49,7 @@ class Binder {
       const size_t index = stand_in->second.second;
       if (!bound_[index].defined()) {
         const auto target = targets.find(path);
-        if (target != targets.end() && claim(target->second, records_[index])) {
+        if (target != targets.end() && claim(target->second, records_[index], &live)) {
           bound_[index] = target->second;
           reader.read_into(index, target->second);
         } else {
@@ -63,16 +63,19 @@ class Binder {
   Reader reader;
 
  private:
-  /// Memory that two live tensors share can take only one of two saved ones.
-  bool claim(const at::Tensor& live, const TensorRecord& record) {
+  /// Live tensors may share memory that the saved ones did not, as when a dict of best weights
+  /// starts out as the model's own. So a storage goes to one object, and a tensor is filled once.
+  bool claim(const at::Tensor& live, const TensorRecord& record, const Value* owner) {
     return live.layout() == c10::kStrided && !live.is_meta() && live.sizes() == record.shape &&
            live.scalar_type() == record.dtype && live.is_non_overlapping_and_dense() &&
+           owners_.emplace(live.storage().data(), owner).first->second == owner &&
            claimed_.emplace(live.const_data_ptr(), live.numel()).second;
   }
 
   const std::vector<TensorRecord>& records_;
   std::vector<at::Tensor> bound_;
   std::unordered_map<const c10::TensorImpl*, std::pair<at::Tensor, size_t>> stand_ins_;
+  std::unordered_map<const void*, const Value*> owners_;
   std::set<std::pair<const void*, int64_t>> claimed_;
 };
 

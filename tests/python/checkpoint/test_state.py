@@ -42,6 +42,27 @@ def test_saving_a_fresh_optimizer_changes_nothing_and_a_fresh_one_takes_trained_
     assert not fresh["optimizer"].state
 
 
+class Wrapper(torch.optim.Optimizer):
+    """As some libraries' wrappers do, it never calls Optimizer.__init__."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters)
+
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "make",
@@ -54,6 +75,7 @@ def test_saving_a_fresh_optimizer_changes_nothing_and_a_fresh_one_takes_trained_
         torch.optim.Adagrad,
         torch.optim.Adafactor,
         torch.optim.RMSprop,
+        Wrapper,
     ],
 )
 def test_each_optimizer_goes_on_to_the_same_bits(run, make, dtype):
@@ -270,9 +292,10 @@ def test_tensors_and_dicts_are_restored_in_place(run):
 def test_a_dict_that_starts_as_a_view_of_the_model_does_not_overwrite_it(run):
     model = nn.Linear(2, 2)
     best = {name: value + 1 for name, value in model.state_dict().items()}
+    best["row"] = model.weight.detach()[1] + 1
     save(run, dict(best=best, model=model))
     other = nn.Linear(2, 2)
-    other_best = dict(other.state_dict())
+    other_best = dict(other.state_dict(), row=other.weight.detach()[1])
     restore(run, dict(best=other_best, model=other))
     assert_same((other.state_dict(), other_best), (model.state_dict(), best))
 
