@@ -167,7 +167,8 @@ def test_one_stop_at_any_moment_ends_on_the_same_bits(run, script, how):
         assert result is None or stop_at == moments, "only the step that finishes runs on"
         result, repeated = live(script, directory)
         assert_same(result, expected, f"stopped at {stop_at}")
-        assert repeated <= moments - stop_at + 3, "it resumed, and did not start again"
+        # At worst it does an evaluation of two batches and a window of two again.
+        assert repeated <= moments - stop_at + 4, "it resumed, and did not start again"
 
 
 @pytest.mark.parametrize("script", SCRIPTS[1:])
