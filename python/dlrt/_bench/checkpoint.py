@@ -97,7 +97,9 @@ def _measure_dlrt(
         return in_save + marks[-1] - marks[-2]
 
     with before_fence, after_fence, manager:
-        samples.add(name, first_stall=stall(), stall=stall())
+        samples.add(name, first_stall=stall())
+        for _ in range(3):
+            samples.add(name, stall=stall())
         durable = seconds(lambda: manager.save().wait())
         manager.wait()
         make_cold(directory)
