@@ -74,11 +74,4 @@ Value rewrite(const Value& tree, const std::string& root, const Rewriter& rewrit
   return TreeWalk(root, rewriter).visit(tree, 0);
 }
 
-Value clone_tensors(const Value& tree) {
-  return rewrite(tree, "", [](const std::string&, const Value& node) -> std::optional<Value> {
-    if (const auto* tensor = node.get_if<at::Tensor>()) return tensor->clone();
-    return std::nullopt;
-  });
-}
-
 }  // namespace dlrt

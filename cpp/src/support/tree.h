@@ -20,7 +20,4 @@ using Rewriter = std::function<std::optional<Value>(const std::string& path, con
 /// A copy of `tree`, whose own path is `root`, with the replacements that `rewriter` gives.
 Value rewrite(const Value& tree, const std::string& root, const Rewriter& rewriter);
 
-/// A copy of `tree` that shares no tensor with it.
-Value clone_tensors(const Value& tree);
-
 }  // namespace dlrt
