@@ -2,6 +2,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(dlrt SHARED ${sources})
 add_library(dlrt::dlrt ALIAS dlrt)
 target_include_directories(dlrt PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
+                                       "$<INSTALL_INTERFACE:include>"
                                 PRIVATE src)
 target_compile_features(dlrt PUBLIC cxx_std_20)
 target_compile_definitions(dlrt PRIVATE DLRT_VERSION="${PROJECT_VERSION}")
@@ -13,5 +14,18 @@ target_link_options(dlrt PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE
 target_link_libraries(dlrt PRIVATE dlrt::httplib dlrt::fmt dlrt::json dlrt::xxhash Threads::Threads
                            PUBLIC dlrt::torch)
 
-set_target_properties(dlrt PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
-install(TARGETS dlrt LIBRARY DESTINATION lib)
+# A wheel lies beside torch, wherever it is installed. A CMake install remembers where torch is.
+if(SKBUILD)
+  set_target_properties(dlrt PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+else()
+  set_target_properties(dlrt PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
+install(TARGETS dlrt EXPORT dlrtTargets LIBRARY DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)
+
+include(CMakePackageConfigHelpers)
+configure_file(../cmake/dlrtConfig.cmake.in dlrtConfig.cmake @ONLY)
+write_basic_package_version_file(dlrtConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT dlrtTargets NAMESPACE dlrt:: DESTINATION lib/cmake/dlrt)
+install(FILES ../cmake/Torch.cmake "${CMAKE_CURRENT_BINARY_DIR}/dlrtConfig.cmake"
+              "${CMAKE_CURRENT_BINARY_DIR}/dlrtConfigVersion.cmake" DESTINATION lib/cmake/dlrt)

@@ -74,6 +74,7 @@ class CheckpointManager {
   SaveHandle save(std::optional<int64_t> step = std::nullopt);
 
   /// Waits until the last save no longer reads the optimizer. See `Stateful::fenced`.
+  /// For tensors on a device it is the current stream that waits, and not the caller.
   void fence();
 
   /// Saves so that a resume comes back to this point. `end_evaluating` must follow unless this
@@ -116,7 +117,7 @@ class SaveHandle {
   std::shared_ptr<Ticket> ticket_;
 };
 
-/// The newest checkpoint of a run, verified, as `{"step": …, "state": {name: …}}`.
+/// The newest checkpoint of a run, verified, as `{"step": …, "state": {name: …}}`, on the CPU.
 /// Unlike a restore, it needs no objects to load into and does not fall back.
 Value read_checkpoint(const std::filesystem::path& directory);
 

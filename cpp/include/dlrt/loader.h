@@ -22,6 +22,7 @@ struct LoaderOptions {
   int64_t world_size = 1;
   int64_t num_workers = 0;      ///< Threads that read ahead. With none, `next` does the reading.
   int64_t prefetch_factor = 2;  ///< Batches ahead, for each worker.
+  /// An accelerator gets each batch from pinned memory, on a side stream, a step ahead.
   c10::Device device = c10::kCPU;
 };
 

@@ -38,6 +38,7 @@ class Stateful {
   virtual bool fenced() const { return false; }
 
   /// For a `Model`: its trainable tensors, by which the manager notices replaced weights.
+  /// For an `Optimizer`: those that its tree lists, in order. Their state is restored beside them.
   virtual std::vector<at::Tensor> parameters() const { return {}; }
 
   /// Told before the save that opens an evaluation, and again when the evaluation ends.

@@ -3,6 +3,7 @@
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
@@ -25,6 +26,10 @@ std::vector<std::vector<at::Tensor>> by_device_and_type(std::span<const at::Tens
 }
 
 at::Tensor beside(const at::Tensor& value, const at::Tensor& other) {
+  // A copy from ordinary host memory may wait for the device, and a fill never does.
+  if (value.is_cpu() && !other.is_cpu()) {
+    return at::full({}, value.item(), value.options().device(other.device()));
+  }
   // A copy to the host is not complete until it is waited for.
   return value.to(other.device(), /*non_blocking=*/!other.is_cpu());
 }

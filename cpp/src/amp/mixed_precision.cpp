@@ -1,11 +1,13 @@
 #include "dlrt/mixed_precision.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/core/grad_mode.h>
 
 #include <cmath>
 #include <unordered_set>
 
 #include "amp/gradients.h"
+#include "amp/skip_counter.h"
 #include "amp/statistics_guard.h"
 #include "amp/window.h"
 #include "support/report.h"
@@ -15,6 +17,8 @@ namespace {
 
 /// By then the scale has fallen 15 orders of magnitude, and cannot be the cause.
 constexpr int64_t max_skips = 50;
+/// From this many in a row, the host follows each update, to catch the last one as it happens.
+constexpr int64_t suspect_skips = 8;
 
 }  // namespace
 
@@ -71,21 +75,30 @@ class MixedPrecision::Impl {
   void update(const std::vector<at::Tensor>& own) {
     window.end(own);
     const at::Tensor found_inf = scaler.unscale_({.id = this, .parameters = [&] { return own; }});
+    if (found_inf.defined() && device_decides(found_inf)) {
+      skips.add(found_inf);
+      scaler.update();
+      if (options.clip_norm) clip(own, *options.clip_norm);
+      for (const OptimizerRef& optimizer : optimizers) optimizer.fused_step({}, found_inf);
+      return;
+    }
+
     const bool skipped = found_inf.defined() && found_inf.is_nonzero();
-    skips = skipped ? skips + 1 : 0;
+    skips.add(skipped);
     // Named now, since clipping would spread a NaN to every gradient.
-    const std::string culprit = skips >= max_skips ? first_nonfinite() : "";
+    const std::string culprit = skips.exact() >= max_skips ? first_nonfinite() : "";
     scaler.update();
     if (options.clip_norm) clip(own, *options.clip_norm);
-    if (skips >= max_skips) {
+    if (skips.exact() >= max_skips) {
       fail(
           "{} updates in a row were skipped, and the gradient of {} is still not finite at a loss "
           "scale of {:g}. So the loss or the forward pass itself gives NaN or infinity: check the "
           "data and the learning rate, or use bfloat16.",
-          skips, culprit, scaler.get_scale());
+          skips.exact(), culprit, scaler.get_scale());
     }
     if (skipped) return;
     for (const OptimizerRef& optimizer : optimizers) optimizer.step();
+    has_stepped = true;
     if (options.scheduler) options.scheduler();
   }
 
@@ -96,10 +109,19 @@ class MixedPrecision::Impl {
   GradScaler scaler;
   Window window;
   StatisticsGuard statistics;
-  int64_t skips = 0;  ///< In a row.
+  SkipCounter skips;
+  bool has_stepped = false;
   at::Tensor grad_norm;
 
  private:
+  /// Whether the host can leave it to the optimizers' kernels to skip an update, and so not wait.
+  /// Never for the first: fused SGD would keep uninitialised momentum if it skipped that one.
+  bool device_decides(const at::Tensor& found_inf) const {
+    const auto is_fused = [](const OptimizerRef& each) { return each.fused_step != nullptr; };
+    return at::isAccelerator(found_inf.device().type()) && !options.scheduler && has_stepped &&
+           skips.recent() < suspect_skips && std::ranges::all_of(optimizers, is_fused);
+  }
+
   void clip(const std::vector<at::Tensor>& own, double max_norm) {
     const at::NoGradGuard no_grad;
     for (const at::Tensor& parameter : own) {
@@ -173,7 +195,7 @@ Value MixedPrecision::state_dict() const {
   const NamedTensors named = impl_->window.count() > 0 ? impl_->named_parameters() : NamedTensors();
   const at::Tensor& backup = impl_->statistics.backup;
   return Value::Dict{{"scaler", impl_->scaler.state_dict()},
-                     {"skips", impl_->skips},
+                     {"skips", impl_->skips.exact()},
                      {"statistics", backup.defined() ? Value(backup) : Value()},
                      {"window", impl_->window.state_dict(named, impl_->scaler.get_scale())}};
 }
@@ -188,7 +210,8 @@ void MixedPrecision::load_state_dict(const Value& state) {
   if (const Value& scaler = state.at("scaler"); impl_->scaler.mismatches(scaler).empty()) {
     impl_->scaler.load_state_dict(scaler);
   }
-  impl_->skips = state.at("skips").as<int64_t>();
+  impl_->skips.set(state.at("skips").as<int64_t>());
+  impl_->has_stepped = false;
   const Value& backup = state.at("statistics");
   impl_->statistics.backup = backup.is_none() ? at::Tensor() : backup.as<at::Tensor>();
   impl_->window.load_state_dict(state.at("window"), impl_->named_parameters(),

@@ -22,8 +22,13 @@ Value stored(const at::Tensor& gradient) {
 }
 
 at::Tensor gradient_for(const at::Tensor& parameter, const Value& saved) {
-  if (const auto* dense = saved.get_if<at::Tensor>())
-    return at::empty_like(parameter).copy_(*dense);
+  if (const auto* dense = saved.get_if<at::Tensor>()) {
+    // A device may have no room for a second copy.
+    const bool adopt = !dense->is_cpu() && dense->device() == parameter.device() &&
+                       dense->dtype() == parameter.dtype() &&
+                       dense->strides() == parameter.strides();
+    return adopt ? *dense : at::empty_like(parameter).copy_(*dense);
+  }
   const auto& parts = saved.as<Value::List>();
   const auto part = [&](size_t i) {
     return parts.at(i).as<at::Tensor>().to(parameter.device()).clone();

@@ -2,10 +2,14 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <torch/version.h>
 
+#include <filesystem>
 #include <fstream>
+#include <set>
+
+#include "support/device.h"
 
 namespace dlrt {
 namespace {
@@ -22,11 +26,35 @@ std::string processor() {
   return at::get_cpu_capability();
 }
 
+/// The models of the host's GPUs, as NVIDIA's driver names them.
+std::string gpu_models() {
+  std::set<std::string> models;
+  std::error_code no_driver;
+  for (const auto& gpu :
+       std::filesystem::directory_iterator("/proc/driver/nvidia/gpus", no_driver)) {
+    std::ifstream information(gpu.path() / "information");
+    std::string label;
+    std::string model;
+    if (information >> label >> std::ws && label == "Model:" && std::getline(information, model)) {
+      models.insert(model);
+    }
+  }
+  return models.empty() ? "" : fmt::format(" ({})", fmt::join(models, ", "));
+}
+
+std::string accelerator() {
+  const std::vector<c10::Device> devices = devices_in_use();
+  if (devices.empty()) return "none";
+  static const std::string models = gpu_models();
+  return DeviceTypeName(devices.front().type(), true) + models;
+}
+
 }  // namespace
 
 Environment current_environment() {
   static const std::string cpu = processor();
-  return {{"cpu", cpu},
+  return {{"accelerator", accelerator()},
+          {"cpu", cpu},
           {"dlrt", DLRT_VERSION},
           {"ranks", "1"},
           {"threads", std::to_string(at::get_num_threads())},

@@ -105,7 +105,7 @@ class Planner {
       by_address_.emplace(tensor.const_data_ptr(), index);
     }
     // An inference tensor has no version counter to show that it changed.
-    if (tensor.is_inference() || !tensor.is_cpu()) layout_.files[file].deferred = false;
+    if (tensor.is_inference()) layout_.files[file].deferred = false;
     layout_.files[file].extents.push_back({.bytes = tensor.nbytes(), .item = index});
     layout_.sources.push_back(tensor);
     layout_.manifest.tensors.push_back({.name = path,

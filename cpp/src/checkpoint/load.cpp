@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "checkpoint/fit.h"
+#include "checkpoint/placement.h"
 #include "checkpoint/reader.h"
 #include "support/report.h"
 #include "support/tree.h"
@@ -36,7 +37,7 @@ class Binder {
   }
 
   /// Each stand-in becomes the tensor at the same path of `live` if that fits, or else a new one.
-  Value with_tensors(const Value& tree, const Value& live) {
+  Value with_tensors(const Value& tree, const Value& live, const Placement& placement = {}) {
     std::unordered_map<std::string, at::Tensor> targets;
     rewrite(live, "", [&](const std::string& path, const Value& node) -> std::optional<Value> {
       if (const auto* tensor = node.get_if<at::Tensor>()) targets.emplace(path, *tensor);
@@ -53,7 +54,7 @@ class Binder {
           bound_[index] = target->second;
           reader.read_into(index, target->second);
         } else {
-          bound_[index] = reader.read_new(index);
+          bound_[index] = reader.read_new(index, placement.device_for(path, records_[index]));
         }
       }
       return std::optional<Value>(bound_[index]);
@@ -117,7 +118,9 @@ void load_objects(const Stored& checkpoint, const State& objects, Stateful* rand
   std::ranges::stable_sort(loads, {}, [](const Load& load) {
     return std::pair(load.object->role() != Role::Other, load.object->role());
   });
-  for (Load& load : loads) load.state = binder.with_tensors(load.state, load.live);
+  for (Load& load : loads) {
+    load.state = binder.with_tensors(load.state, load.live, Placement(*load.object, load.live));
+  }
   if (random != nullptr) {
     const Value& saved = checkpoint.manifest.ranks.as<Value::List>().front().at("random");
     loads.push_back({random, {}, binder.with_tensors(binder.with_stand_ins(saved, "random"), {})});

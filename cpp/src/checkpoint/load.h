@@ -18,7 +18,7 @@ struct Stored {
 void load_objects(const Stored& checkpoint, const State& objects, Stateful* random, bool strict,
                   Staging& staging);
 
-/// The checkpoint's whole state, in new tensors.
+/// The checkpoint's whole state, in new tensors on the CPU.
 Value load_tree(const Stored& checkpoint, Staging& staging);
 
 }  // namespace dlrt

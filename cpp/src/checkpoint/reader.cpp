@@ -38,10 +38,10 @@ Reader::Source& Reader::open(size_t file) {
   return sources_.emplace(file, std::move(source)).first->second;
 }
 
-at::Tensor Reader::read_new(size_t tensor) {
+at::Tensor Reader::read_new(size_t tensor, c10::Device device) {
   // The files must bear out the recorded size before any memory is spent on it.
   for (const Chunk& chunk : manifest_.tensors[tensor].chunks) open(chunk.file);
-  at::Tensor result = allocate_like(manifest_.tensors[tensor]);
+  at::Tensor result = allocate_like(manifest_.tensors[tensor], device);
   add(tensor, result, false);
   return result;
 }
@@ -53,6 +53,7 @@ void Reader::read_into(size_t tensor, const at::Tensor& live) {
 
 void Reader::add(size_t tensor, const at::Tensor& into, bool live) {
   const TensorRecord& record = manifest_.tensors[tensor];
+  devices_.push_back(into.device());
   for (const Chunk& chunk : record.chunks) {
     at::Tensor box = into;
     for (int64_t dim = 0; record.chunks.size() > 1 && dim < into.dim(); ++dim) {
@@ -86,6 +87,8 @@ std::vector<Reader::Piece> Reader::cut_into_pieces() {
 }
 
 void Reader::verify() {
+  side_ = staging_.connect(devices_);
+  side_.follow_current();  // Fence: a new tensor's memory may have an earlier owner still at work.
   pieces_ = cut_into_pieces();
   const auto live = static_cast<size_t>(std::ranges::count(pieces_, true, &Piece::has_live));
   held_ = std::min(live + read_ahead, pieces_.size()) <= staging_.budget_slabs();
@@ -95,9 +98,11 @@ void Reader::verify() {
   } catch (const std::system_error& error) {
     throw_unreadable(error);
   }
+  side_.mark().wait();  // Fence: the new tensors are whole before anything is given them.
 }
 
 void Reader::apply() {
+  side_.follow_current();  // Fence: work that is under way ends before its tensors are overwritten.
   for (const at::Tensor& tensor : overwritten_) {
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }
@@ -120,7 +125,7 @@ void Reader::apply() {
                             error.what());
     }
   }
-  pieces_.clear();
+  pieces_.clear();  // Waits for the copies from each slab.
 }
 
 void Reader::read_pieces(Pass pass) {
@@ -160,14 +165,14 @@ void Reader::read_pieces(Pass pass) {
       .run();
 }
 
-void Reader::scatter(const Piece& piece, bool live) const {
-  for_each_part(piece.source->extents, piece.begin, {piece.slab.get(), piece.bytes},
-                [&](const Part& part) {
-                  const Item& item = items_[part.item];
-                  if (item.into.defined() && item.live == live) {
-                    copy_in(item.into, part.offset, part.data);
-                  }
-                });
+void Reader::scatter(Piece& piece, bool live) const {
+  const auto copy = [&](const Part& part) {
+    const Item& item = items_[part.item];
+    if (item.into.defined() && item.live == live) copy_in(item.into, part.offset, part.data);
+  };
+  Staging::copies_of(piece.slab) = side_.run([&] {
+    for_each_part(piece.source->extents, piece.begin, {piece.slab.get(), piece.bytes}, copy);
+  });
 }
 
 }  // namespace dlrt

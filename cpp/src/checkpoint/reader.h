@@ -17,7 +17,7 @@ class Reader {
   Reader(FileSystem& disk, Path checkpoint, const Manifest& manifest, Staging& staging);
 
   /// A new tensor, which `verify` fills.
-  at::Tensor read_new(size_t tensor);
+  at::Tensor read_new(size_t tensor, c10::Device device);
   /// Has `apply` overwrite a tensor that is in use.
   void read_into(size_t tensor, const at::Tensor& live);
 
@@ -53,12 +53,14 @@ class Reader {
   void add(size_t tensor, const at::Tensor& into, bool live);
   std::vector<Piece> cut_into_pieces();
   void read_pieces(Pass pass);
-  void scatter(const Piece& piece, bool live) const;
+  void scatter(Piece& piece, bool live) const;
 
   FileSystem& disk_;
   Path checkpoint_;
   const Manifest& manifest_;
   Staging& staging_;
+  std::vector<c10::Device> devices_;
+  SideStreams side_;
   std::map<size_t, Source> sources_;
   std::vector<Item> items_;
   std::vector<at::Tensor> overwritten_;

@@ -15,6 +15,12 @@ size_t copy_threads() {
 
 Snapshot::Snapshot(Layout layout, Staging& staging)
     : layout_(std::move(layout)), staging_(staging) {
+  std::vector<c10::Device> devices;
+  devices.reserve(layout_.sources.size());
+  for (const at::Tensor& source : layout_.sources) devices.push_back(source.device());
+  side_ = staging.connect(devices);
+  training_ = side_.current();
+
   for (size_t index = 0; index < layout_.files.size(); ++index) {
     const FilePlan& file = layout_.files[index];
     for (size_t begin = 0; begin < file.data_bytes; begin += staging.slab_bytes()) {
@@ -39,7 +45,9 @@ Snapshot::Snapshot(Layout layout, Staging& staging)
 }
 
 void Snapshot::copy() {
+  side_.follow_current();  // Fence: the copies see the step's results.
   fill_until(immediate_pieces_, copy_threads());
+  side_.mark().hold(training_);  // Fence: the next step changes or frees nothing that they read.
   for (const FilePlan& file : layout_.files) {
     if (file.deferred) continue;
     for (const Extent& extent : file.extents) layout_.sources[extent.item].reset();
@@ -54,12 +62,16 @@ void Snapshot::copy() {
 
 bool Snapshot::copied() {
   const std::scoped_lock lock(mutex_);
-  return filled_ == pieces_.size() || abandoned_;
+  return (filled_ == pieces_.size() && all_filled_.passed()) || abandoned_;
 }
 
 void Snapshot::fence() {
   if (!copied()) fill_until(pieces_.size(), copy_threads());
   if (copier_.joinable()) copier_.join();
+  // Another thread may be the one to call, as through SaveHandle::wait.
+  for (const auto& streams : {side_.current(), training_}) {
+    side_.mark().hold(streams);  // Fence: the optimizer steps after its state has been copied.
+  }
   intact();
   versions_.clear();
   layout_.sources.clear();
@@ -83,18 +95,24 @@ Staging::Slab Snapshot::take(size_t piece) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return abandoned_ || slabs_[piece]; });
   if (abandoned_) std::rethrow_exception(abandoned_);
-  return std::move(slabs_[piece]);
+  Staging::Slab slab = std::move(slabs_[piece]);
+  lock.unlock();
+  Staging::copies_of(slab).wait();  // Fence: the writer reads a slab after it has been filled.
+  return slab;
 }
 
 void Snapshot::abandon(const std::exception_ptr& why) {
+  // Let go after the lock, since that may wait for a device.
+  std::vector<Staging::Slab> dropped(pieces_.size());
   const std::scoped_lock lock(mutex_);
   if (!abandoned_) abandoned_ = why;
-  for (Staging::Slab& slab : slabs_) slab.reset();
+  dropped.swap(slabs_);
   changed_.notify_all();
 }
 
 void Snapshot::fill_until(size_t end, size_t threads) {
-  // Below a few slabs, starting a thread costs more than it saves.
+  // Below a few slabs, starting a thread costs more than it saves. A device does its own copying.
+  if (!side_.streams().empty()) threads = 1;
   run_on_threads(std::min(threads, end / 4), [&] {
     try {
       fill_pieces(end);
@@ -113,14 +131,16 @@ void Snapshot::fill_pieces(size_t end) {
     claim.unlock();
 
     const Piece& piece = pieces_[index];
-    for_each_part(
-        layout_.files[piece.file].extents, piece.begin, {slab.get(), piece.bytes},
-        [&](const Part& part) { copy_out(layout_.sources[part.item], part.offset, part.data); });
+    Staging::copies_of(slab) = side_.run([&] {
+      for_each_part(
+          layout_.files[piece.file].extents, piece.begin, {slab.get(), piece.bytes},
+          [&](const Part& part) { copy_out(layout_.sources[part.item], part.offset, part.data); });
+    });
 
     const std::scoped_lock lock(mutex_);
     if (abandoned_) return;
     slabs_[index] = std::move(slab);
-    ++filled_;
+    if (++filled_ == pieces_.size()) all_filled_ = side_.mark();
     if (writable_) changed_.notify_all();
   }
 }

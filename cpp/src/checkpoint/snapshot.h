@@ -15,6 +15,9 @@ namespace dlrt {
 /// One save's passage through staging memory: the trainer's side copies tensors into slabs, and
 /// the writer takes the slabs in order.
 ///
+/// A tensor on a device is copied on a side stream. There "copied" means that the trainer's stream
+/// will wait for the copy; the trainer's thread never does.
+///
 /// Only the trainer's side ever lets go of a tensor, since that may need Python's lock.
 class Snapshot {
  public:
@@ -52,6 +55,8 @@ class Snapshot {
 
   Layout layout_;
   Staging& staging_;
+  SideStreams side_;
+  std::vector<c10::Stream> training_;  ///< The streams that were current when the save began.
   std::vector<Piece> pieces_;
   size_t immediate_pieces_ = 0;
   std::vector<std::pair<at::Tensor, int64_t>> versions_;
@@ -63,6 +68,7 @@ class Snapshot {
   std::condition_variable changed_;
   std::vector<Staging::Slab> slabs_;
   size_t filled_ = 0;
+  Marker all_filled_;
   bool writable_ = false;
   std::exception_ptr abandoned_;
   std::optional<bool> intact_;

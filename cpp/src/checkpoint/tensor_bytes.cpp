@@ -1,5 +1,6 @@
 #include "checkpoint/tensor_bytes.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
@@ -75,8 +76,10 @@ void copy_out(const at::Tensor& tensor, size_t offset, std::span<std::byte> to) 
     stream_copy(to.data(), data + offset, to.size());
     return;
   }
-  for_each_box(tensor, offset, to,
-               [](const at::Tensor& box, const at::Tensor& host) { host.copy_(box); });
+  for_each_box(tensor, offset, to, [](const at::Tensor& box, const at::Tensor& host) {
+    // Left to copy_, these would be resolved on the host before the data is there.
+    host.copy_(box.resolve_conj().resolve_neg(), at::isAccelerator(box.device().type()));
+  });
 }
 
 void copy_in(const at::Tensor& tensor, size_t offset, std::span<std::byte> from) {
@@ -85,8 +88,9 @@ void copy_in(const at::Tensor& tensor, size_t offset, std::span<std::byte> from)
     stream_copy(data + offset, from.data(), from.size());
     return;
   }
-  for_each_box(tensor, offset, from,
-               [](const at::Tensor& box, const at::Tensor& host) { box.copy_(host); });
+  for_each_box(tensor, offset, from, [](const at::Tensor& box, const at::Tensor& host) {
+    box.copy_(host, at::isAccelerator(box.device().type()));
+  });
 }
 
 bool has_nonfinite(c10::ScalarType dtype, std::span<const std::byte> elements) {
@@ -116,7 +120,7 @@ std::vector<int64_t> dim_order_of(const at::Tensor& tensor) {
   return order;
 }
 
-at::Tensor allocate_like(const TensorRecord& record) {
+at::Tensor allocate_like(const TensorRecord& record, c10::Device device) {
   std::vector<int64_t> strides(record.shape.size());
   int64_t stride = 1;
   for (size_t i = strides.size(); i-- > 0;) {
@@ -126,8 +130,8 @@ at::Tensor allocate_like(const TensorRecord& record) {
   }
   const at::TensorOptions options(record.dtype);
   const size_t bytes = static_cast<size_t>(stride) * c10::elementSize(record.dtype);
-  if (record.chunks.empty() || bytes < huge_page_bytes) {
-    return at::empty_strided(record.shape, strides, options);
+  if (!device.is_cpu() || record.chunks.empty() || bytes < huge_page_bytes) {
+    return at::empty_strided(record.shape, strides, options.device(device));
   }
   // Faulting in small pages would take longer than the disk does.
   auto pages = std::make_unique<Pages>(allocate_pages(bytes));

@@ -8,6 +8,7 @@
 #include "checkpoint/manifest.h"
 
 // A tensor as the row-major bytes that a file holds, whatever its strides or device.
+// An accelerator's copies are only begun, on its current stream.
 namespace dlrt {
 
 /// Copies the tensor's bytes from `offset` on into `to`.
@@ -23,6 +24,6 @@ bool has_nonfinite(c10::ScalarType dtype, std::span<const std::byte> elements);
 std::vector<int64_t> dim_order_of(const at::Tensor& tensor);
 
 /// An uninitialised tensor, laid out in memory as the recorded one was.
-at::Tensor allocate_like(const TensorRecord& record);
+at::Tensor allocate_like(const TensorRecord& record, c10::Device device);
 
 }  // namespace dlrt

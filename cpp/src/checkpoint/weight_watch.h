@@ -16,6 +16,7 @@ class WeightWatch {
   void watch(const State& state) {
     models_.clear();
     for (const auto& [name, object] : state) {
+      if (object->role() == Stateful::Role::Optimizer) continue;
       const std::vector<at::Tensor> parameters = object->parameters();
       if (parameters.empty() || std::ranges::any_of(parameters, &at::Tensor::is_inference))
         continue;

@@ -1,7 +1,6 @@
 #include "data/buffer_pool.h"
 
-#include <c10/core/CPUAllocator.h>
-#include <c10/util/accumulate.h>
+#include "support/host_tensor.h"
 
 namespace dlrt {
 
@@ -19,11 +18,17 @@ struct BufferPool::Loan {
 
 BufferPool::BufferPool(data::Field field, int64_t rows, size_t spare)
     : field_(std::move(field)),
-      row_bytes_(c10::multiply_integers(field_.shape) * c10::elementSize(field_.dtype)),
-      buffer_bytes_(row_bytes_ * rows),
+      buffer_bytes_(rows * c10::multiply_integers(field_.shape) * c10::elementSize(field_.dtype)),
       spare_(spare) {}
 
-at::Tensor BufferPool::take(int64_t rows) {
+at::Tensor BufferPool::take(int64_t rows, Pinner* pinner) {
+  c10::SmallVector<int64_t, 5> shape{rows};
+  shape.append(field_.shape.begin(), field_.shape.end());
+  // Only torch's own pool knows when a device has finished reading a buffer.
+  if (c10::DataPtr pinned = pinner != nullptr ? pinner->allocate(buffer_bytes_) : c10::DataPtr()) {
+    return tensor_over(std::move(pinned), shape, field_.dtype);
+  }
+
   auto loan = std::make_unique<Loan>(Loan{shared_from_this(), {}});
   if (const std::scoped_lock lock(mutex_); !free_.empty()) {
     loan->buffer = std::move(free_.back());
@@ -32,14 +37,7 @@ at::Tensor BufferPool::take(int64_t rows) {
   if (!loan->buffer) loan->buffer = c10::GetCPUAllocator()->allocate(buffer_bytes_);
 
   void* data = loan->buffer.get();
-  c10::Storage storage({}, row_bytes_ * rows, {data, loan.release(), Loan::repay, c10::kCPU},
-                       c10::GetCPUAllocator(), /*resizable=*/true);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKey::CPU, c10::scalarTypeToTypeMeta(field_.dtype));
-  c10::SmallVector<int64_t, 5> shape{rows};
-  shape.append(field_.shape.begin(), field_.shape.end());
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
-  return tensor;
+  return tensor_over({data, loan.release(), Loan::repay, c10::kCPU}, shape, field_.dtype);
 }
 
 }  // namespace dlrt

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "dlrt/source.h"
+#include "support/device.h"
 
 namespace dlrt {
 
@@ -18,13 +19,13 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   BufferPool(data::Field field, int64_t rows, size_t spare);
 
   /// An uninitialised tensor of `rows` samples. Never waits: if all buffers are held, it makes one.
-  at::Tensor take(int64_t rows);
+  /// It is pinned if `pinner` is not null, and can pin.
+  at::Tensor take(int64_t rows, Pinner* pinner);
 
  private:
   struct Loan;
 
   data::Field field_;
-  size_t row_bytes_;
   size_t buffer_bytes_;
   size_t spare_;
   std::mutex mutex_;

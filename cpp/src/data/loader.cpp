@@ -1,8 +1,11 @@
 #include "dlrt/loader.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include <bit>
 
 #include "data/buffer_pool.h"
+#include "data/device_feed.h"
 #include "data/order.h"
 #include "data/prefetcher.h"
 #include "support/report.h"
@@ -63,18 +66,43 @@ struct DataLoader::Impl {
     Batch batch;
     std::vector<std::byte*> buffers;
     for (const auto& pool : pools) {
-      batch.push_back(pool->take(share.count));
+      batch.push_back(pool->take(share.count, pinner ? &*pinner : nullptr));
       buffers.push_back(static_cast<std::byte*>(batch.back().mutable_data_ptr()));
     }
     source->read(samples, buffers);
     return batch;
   }
 
-  Batch delivered(Batch batch) const {
+  /// Not at construction, since the program may choose its current device after that.
+  void connect() {
+    const c10::Device device = options.device;
+    if (feed || device.is_cpu() || !at::isAccelerator(device.type())) return;
+    const int count = at::getAccelerator() == device.type() ? at::accelerator::deviceCount() : 0;
+    require(std::max<int>(device.index(), 0) < count,
+            "the loader's device is {}, but torch sees {} of that kind. Pass "
+            "device=dlrt.init().device.",
+            device.str(), count);
+    pinner.emplace(with_index(device), "the loader's batches");
+    feed.emplace(with_index(device));
+  }
+
+  Batch delivered(Batch batch) {
+    if (feed) return feed->receive(feed->send(batch));
     if (!options.device.is_cpu()) {
       for (at::Tensor& tensor : batch) tensor = tensor.to(options.device);
     }
     return batch;
+  }
+
+  /// The batch at the cursor. On an accelerator, the one after it is sent on its way too.
+  Batch fetch() {
+    if (!feed) return delivered(prefetcher.get(cursor));
+    auto sent = std::exchange(ahead, std::nullopt);
+    if (!sent || sent->first != cursor) sent.emplace(cursor, feed->send(prefetcher.get(cursor)));
+    const Cursor following = after(cursor);
+    if (const auto host = prefetcher.try_get(following))
+      ahead.emplace(following, feed->send(*host));
+    return feed->receive(std::move(sent->second));
   }
 
   void move_to(int64_t epoch, int64_t position) {
@@ -87,6 +115,9 @@ struct DataLoader::Impl {
   const LoaderOptions options;
   const int64_t length;
   std::vector<std::shared_ptr<BufferPool>> pools;
+  mutable std::optional<Pinner> pinner;
+  std::optional<DeviceFeed> feed;
+  std::optional<std::pair<Cursor, DeviceFeed::Upload>> ahead;
 
   enum class Phase {
     Ready,      ///< The next iteration goes on from the cursor.
@@ -133,7 +164,8 @@ std::optional<Batch> DataLoader::next(int64_t iteration) {
     impl_->iteration_ended = true;
     return std::nullopt;
   }
-  Batch batch = impl_->delivered(impl_->prefetcher.get(impl_->cursor));
+  impl_->connect();
+  Batch batch = impl_->fetch();
   impl_->cursor.position = slice->next;
   impl_->phase = Impl::Phase::Running;
   return batch;
@@ -142,6 +174,7 @@ std::optional<Batch> DataLoader::next(int64_t iteration) {
 Batch DataLoader::peek() {
   const std::scoped_lock lock(impl_->mutex);
   if (size() == 0) fail("the loader has no batch: its dataset has {} samples", impl_->length);
+  impl_->connect();
   return impl_->delivered(impl_->make(impl_->settled(impl_->cursor)));
 }
 

@@ -40,6 +40,17 @@ Batch Prefetcher::get(const Cursor& cursor) {
   return std::move(job->batch);
 }
 
+std::optional<Batch> Prefetcher::try_get(const Cursor& cursor) {
+  if (const std::scoped_lock lock(mutex_); !jobs_.empty()) {
+    if (!jobs_.front()->done || jobs_.front()->failure) return std::nullopt;
+  }
+  try {
+    return get(cursor);
+  } catch (const std::exception&) {
+    return std::nullopt;  // It fails again when its own turn comes.
+  }
+}
+
 void Prefetcher::work() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {

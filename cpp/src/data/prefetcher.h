@@ -35,6 +35,8 @@ class Prefetcher {
   /// Any cursor will do; one that was not foreseen throws away what was read ahead.
   /// For one thread at a time.
   Batch get(const Cursor& cursor);
+  /// The batch after the last `get`, if no thread has to be waited for and it does not fail.
+  std::optional<Batch> try_get(const Cursor& cursor);
 
  private:
   struct Job {

@@ -46,9 +46,7 @@ class LocalFile final : public File {
   size_t read(size_t offset, std::span<std::byte> into) override {
     size_t done = 0;
     while (done < into.size()) {
-      const ssize_t count = TEMP_FAILURE_RETRY(pread(
-          descriptor_, into.data() + done, into.size() - done, static_cast<off_t>(offset + done)));
-      if (count < 0) throw_errno(path_);
+      const ssize_t count = transfer(pread, into.subspan(done), offset + done);
       done += static_cast<size_t>(count);
       if (count == 0 || (direct_ && done % block_bytes != 0)) break;
     }
@@ -57,9 +55,7 @@ class LocalFile final : public File {
 
   void write(size_t offset, std::span<const std::byte> bytes) override {
     while (!bytes.empty()) {
-      const ssize_t count = TEMP_FAILURE_RETRY(
-          pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset)));
-      if (count < 0) throw_errno(path_);
+      const ssize_t count = transfer(pwrite, bytes, offset);
       offset += static_cast<size_t>(count);
       bytes = bytes.subspan(static_cast<size_t>(count));
     }
@@ -81,6 +77,23 @@ class LocalFile final : public File {
   }
 
  private:
+  /// Pinned memory is a driver's, and may be unaligned or mapped in a way that direct I/O refuses.
+  /// The file then goes through the cache.
+  template <class Call, class Byte>
+  ssize_t transfer(Call* call, std::span<Byte> bytes, size_t offset) {
+    const auto attempt = [&] {
+      return TEMP_FAILURE_RETRY(
+          call(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+    };
+    ssize_t count = attempt();
+    if (count < 0 && direct_ && (errno == EINVAL || errno == EFAULT)) {
+      fcntl(descriptor_, F_SETFL, 0);
+      count = attempt();
+    }
+    if (count < 0) throw_errno(path_);
+    return count;
+  }
+
   Path path_;
   int descriptor_;
   bool direct_ = false;

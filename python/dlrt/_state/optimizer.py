@@ -43,6 +43,9 @@ class OptimizerAdapter(Adapter):
         members = _members(self.target)
         return [known.pop(id(parameter), f"#{i}") for i, (_, parameter) in enumerate(members)]
 
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for _, parameter in _members(self.target)]
+
     def read(self) -> Any:
         packed = self.target.state_dict()
         names = self._names()
@@ -64,7 +67,7 @@ class OptimizerAdapter(Adapter):
 
     def write(self, state: Any) -> None:
         optimizer = self.target
-        members = [parameter for _, parameter in _members(optimizer)]
+        members = self.parameters()
         moments = {i: state["state"][n] for i, n in enumerate(self._names()) if n in state["state"]}
         groups, first = [], 0
         for live, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):

@@ -24,9 +24,10 @@ struct Holder final : Stateful {
 
 /// A model and an optimizer in which every number says which step it is from.
 struct Trainer {
-  at::Tensor weight = at::zeros({3000}, at::kFloat);
-  at::Tensor running_mean = at::zeros({7}, at::kDouble);
-  at::Tensor moment = at::zeros({3000}, at::kFloat);
+  c10::Device device = c10::kCPU;
+  at::Tensor weight = at::zeros({3000}, at::device(device).dtype(at::kFloat));
+  at::Tensor running_mean = at::zeros({7}, at::device(device).dtype(at::kDouble));
+  at::Tensor moment = at::zeros({3000}, at::device(device).dtype(at::kFloat));
   at::Tensor step_count = at::zeros({}, at::kFloat);
 
   State state() const {

@@ -1,0 +1,140 @@
+#include "support/device.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "support/host_tensor.h"
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+/// The same stream each time, since torch keeps a cache of device memory for every stream it sees.
+c10::Stream side_stream(c10::Device device, SideStreams::Use use) {
+  static std::mutex mutex;
+  static std::map<std::tuple<c10::DeviceType, c10::DeviceIndex, SideStreams::Use>, c10::Stream> all;
+  const std::scoped_lock lock(mutex);
+  const std::tuple key(device.type(), device.index(), use);
+  if (const auto known = all.find(key); known != all.end()) return known->second;
+  const c10::impl::VirtualGuardImpl backend(device.type());
+  return all.emplace(key, backend.getStreamFromGlobalPool(device)).first->second;
+}
+
+}  // namespace
+
+std::vector<c10::Device> devices_in_use() {
+  std::vector<c10::Device> devices;
+  if (const auto type = at::getAccelerator()) {
+    const auto& hooks = at::globalContext().getAcceleratorHooksInterface(type);
+    for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
+      if (hooks.hasPrimaryContext(index)) devices.emplace_back(*type, index);
+    }
+  }
+  return devices;
+}
+
+c10::Device with_index(c10::Device device) {
+  return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+// Each use of an event is guarded, since a new thread is on device 0, and CUDA would take memory
+// there on behalf of a process that trains on another.
+Marker::Marker(std::span<const c10::Stream> streams) {
+  for (const c10::Stream& stream : streams) {
+    const c10::DeviceGuard on_device(stream.device());
+    auto event = std::make_unique<c10::Event>(stream.device_type());
+    event->record(stream);
+    events_.emplace_back(event.release(), [](const c10::Event* last) {
+      c10::OptionalDeviceGuard there;
+      try {
+        there.reset_device(last->device());
+      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the driver may be shut down.
+      }
+      delete last;
+    });
+  }
+}
+
+bool Marker::passed() const {
+  return std::ranges::all_of(events_, [](const auto& event) {
+    const c10::DeviceGuard on_device(event->device());
+    return event->query();
+  });
+}
+
+void Marker::wait() const {
+  while (!passed()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+}
+
+void Marker::hold(std::span<const c10::Stream> streams) const {
+  for (const auto& event : events_) {
+    const c10::DeviceGuard on_device(event->device());
+    for (const c10::Stream& stream : streams) {
+      if (stream.device() == event->device()) event->block(stream);
+    }
+  }
+}
+
+SideStreams::SideStreams(std::span<const c10::Device> devices, Use use) {
+  for (const c10::Device& device : devices) {
+    if (device.is_cpu() || !at::isAccelerator(device.type())) continue;
+    if (std::ranges::count(streams_, device, &c10::Stream::device) == 0) {
+      streams_.push_back(side_stream(device, use));
+    }
+  }
+}
+
+std::vector<c10::Stream> SideStreams::current() const {
+  std::vector<c10::Stream> current;
+  current.reserve(streams_.size());
+  for (const c10::Stream& side : streams_) current.push_back(current_stream(side.device()));
+  return current;
+}
+
+Marker SideStreams::run(const std::function<void()>& copies) const {
+  const c10::MultiStreamGuard on_streams(streams_);
+  try {
+    copies();
+  } catch (...) {
+    mark().wait();  // Fence: the caller is about to free what they use.
+    throw;
+  }
+  return mark();
+}
+
+c10::DataPtr Pinner::allocate(size_t bytes) {
+  if (failed_) return {};
+  try {
+    const c10::DeviceGuard on_device(device_);
+    return at::globalContext().getPinnedMemoryAllocator(device_.type())->allocate(bytes);
+  } catch (const c10::Error& error) {
+    if (failed_.exchange(true)) return {};
+    const std::string_view why = error.what_without_backtrace();
+    warn(
+        "cannot pin {} more bytes for {} ({}). Going on unpinned, with slower copies that make the "
+        "loop wait. Free some host memory, or raise the container's limit.",
+        bytes, purpose_, why.substr(0, why.find('\n')));
+    return {};
+  }
+}
+
+at::Tensor Pinner::empty(c10::IntArrayRef shape, c10::ScalarType dtype) {
+  const size_t bytes = c10::multiply_integers(shape) * c10::elementSize(dtype);
+  c10::DataPtr memory = allocate(bytes);
+  if (!memory) memory = c10::GetCPUAllocator()->allocate(bytes);
+  return tensor_over(std::move(memory), shape, dtype);
+}
+
+}  // namespace dlrt
