@@ -8,6 +8,11 @@ if(DLRT_PYTHON)
 else()
   find_package(Python REQUIRED COMPONENTS Interpreter)
 endif()
+execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/installed_torch.py"
+                OUTPUT_VARIABLE DLRT_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_VARIABLE why)
+if(NOT DLRT_TORCH_DIR)
+  message(FATAL_ERROR "${why}With CMake alone, pass -DPython_EXECUTABLE= a Python that has torch.")
+endif()
 include("${CMAKE_CURRENT_LIST_DIR}/Torch.cmake")
 
 # Defines dlrt::<name> for a library that is used through its headers alone.
@@ -26,7 +31,7 @@ function(dlrt_header_library name header repository tag folder)
 endfunction()
 
 # torch's wheels carry fmt's headers, which would shadow any other version.
-dlrt_header_library(fmt fmt/format.h fmtlib/fmt 11.2.0 include "${DLRT_TORCH_DIR}/include")
+dlrt_header_library(fmt fmt/format.h fmtlib/fmt 11.2.0 include "${DLRT_TORCH_INCLUDE}")
 target_compile_definitions(dlrt::fmt INTERFACE FMT_HEADER_ONLY)
 dlrt_header_library(json nlohmann/json.hpp nlohmann/json v3.11.3 single_include)
 dlrt_header_library(xxhash xxhash.h Cyan4973/xxHash v0.8.2 .)

@@ -1,17 +1,25 @@
-# Defines dlrt::torch from the torch that Python_EXECUTABLE imports.
-# find_package(Torch) is avoided because, for a CUDA build, it demands a toolkit with nvcc.
+# Defines dlrt::torch and DLRT_TORCH_VERSION (major.minor) from DLRT_TORCH_DIR, which is the folder
+# of Python's torch package. find_package(Torch) is avoided because, for a CUDA build, it demands a
+# toolkit with nvcc.
 
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE DLRT_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-if(NOT DLRT_TORCH_DIR)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Install it there, or pass "
-                      "-DPython_EXECUTABLE= an interpreter that has it.")
-endif()
+# conda keeps torch's headers and libraries under the prefix, outside the package.
+cmake_path(SET dlrt_conda_prefix NORMALIZE "${DLRT_TORCH_DIR}/../../../..")
 
+macro(dlrt_find_torch_library name)
+  find_library(${name}_path ${name} PATHS "${dlrt_conda_prefix}/lib" HINTS "${DLRT_TORCH_DIR}/lib"
+               NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  file(REAL_PATH "${${name}_path}" ${name}_path)
+endmacro()
+
+find_path(DLRT_TORCH_INCLUDE torch/headeronly/version.h NO_DEFAULT_PATH NO_CACHE REQUIRED
+          HINTS "${DLRT_TORCH_DIR}/include" PATHS "${dlrt_conda_prefix}/include")
+file(READ "${DLRT_TORCH_INCLUDE}/torch/headeronly/version.h" dlrt_text)
+string(REGEX MATCH "VERSION_MAJOR ([0-9]+).*VERSION_MINOR ([0-9]+)" dlrt_text "${dlrt_text}")
+set(DLRT_TORCH_VERSION "${CMAKE_MATCH_1}.${CMAKE_MATCH_2}")
+
+dlrt_find_torch_library(torch_cpu)
+dlrt_find_torch_library(c10)
 add_library(dlrt::torch INTERFACE IMPORTED)
 target_include_directories(dlrt::torch INTERFACE
-  "${DLRT_TORCH_DIR}/include" "${DLRT_TORCH_DIR}/include/torch/csrc/api/include")
-target_link_libraries(dlrt::torch INTERFACE
-  "${DLRT_TORCH_DIR}/lib/libtorch_cpu.so" "${DLRT_TORCH_DIR}/lib/libc10.so")
+  "${DLRT_TORCH_INCLUDE}" "${DLRT_TORCH_INCLUDE}/torch/csrc/api/include")
+target_link_libraries(dlrt::torch INTERFACE "${torch_cpu_path}" "${c10_path}")

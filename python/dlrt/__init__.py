@@ -2,7 +2,9 @@
 
 from importlib.metadata import version as _version
 
-import torch as _torch  # noqa: F401  (loads the libraries that dlrt._C links to)
+from dlrt._installation import check_torch as _check_torch
+
+_check_torch()  # Also loads the libraries that dlrt._C links to.
 
 from dlrt import data, testing
 from dlrt._amp import MixedPrecision

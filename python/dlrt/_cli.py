@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
+
 import dlrt
 
 
@@ -24,9 +26,25 @@ def _directory(text: str) -> Path:
     return Path(text).resolve()
 
 
+class _PrintCMakeDir(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(Path(dlrt._C.__file__).parent / "lib" / "cmake" / "dlrt")
+        parser.exit()
+
+
+def _device(text: str) -> torch.device:
+    try:
+        return torch.empty(1, device=text).device
+    except (RuntimeError, AssertionError) as error:
+        raise argparse.ArgumentTypeError(f"cannot use {text}: {error}") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dlrt", description=dlrt.__doc__)
     parser.add_argument("--version", action="version", version=f"dlrt {dlrt.__version__}")
+    parser.add_argument(
+        "--cmake-dir", action=_PrintCMakeDir, nargs=0, help="print what to pass as -Ddlrt_DIR="
+    )
     commands = parser.add_subparsers(dest="tool", required=True)
 
     drill = commands.add_parser(
@@ -46,9 +64,12 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="measure dlrt beside its peers on this host")
     subjects = bench.add_subparsers(dest="subject", required=True)
     checkpoint = subjects.add_parser("checkpoint", help="saving and restoring a model and AdamW")
-    checkpoint.add_argument("--dir", type=_directory, default=".", help="on the disk to measure")
-    checkpoint.add_argument("--mib", type=_at_least(8), default=1024, help="default: 1024")
-    checkpoint.add_argument("--rounds", type=_at_least(1), default=5, help="default: 5")
+    device = subjects.add_parser("device", help="saving from a GPU, and feeding one")
+    device.add_argument("--device", type=_device, default="cuda", help="default: cuda")
+    for each in (checkpoint, device):
+        each.add_argument("--dir", type=_directory, default=".", help="on the disk to measure")
+        each.add_argument("--mib", type=_at_least(8), default=1024, help="default: 1024")
+        each.add_argument("--rounds", type=_at_least(1), default=5, help="default: 5")
     checkpoint.add_argument(
         "--tensors", type=_at_least(40), default=20_000, help="of the small kind; default: 20000"
     )
@@ -61,6 +82,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     # As an exception, SIGTERM lets children be stopped and scratch files be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
+        if args.tool == "bench" and args.subject == "device":
+            from dlrt._bench.device import bench_device
+
+            bench_device(args.device, args.dir, args.mib, args.rounds)
+            return 0
         if args.tool == "bench":
             from dlrt._bench.checkpoint import bench_checkpoint
 

@@ -16,7 +16,7 @@ from tqdm import trange
 import dlrt
 from dlrt._bench import overheads
 from dlrt._bench.limits import Limits
-from dlrt._bench.measure import Samples, make_cold, seconds
+from dlrt._bench.measure import Samples, make_cold, seconds, verdict
 from dlrt._bench.peers import Peer, peers
 from dlrt._bench.workload import Workload
 
@@ -131,11 +131,6 @@ def _measure_peer(peer: Peer, work: Workload, directory: Path, samples: Samples)
     _discard(directory)
 
 
-def _verdict(what: str, value: float, target: float, unit: str = "x") -> None:
-    outcome = "met" if value <= target else "MISSED"
-    print(f"  {what:<48}{value:7.2f}{unit:<4} target {target:g}{unit}: {outcome}")
-
-
 def _print_times(samples: Samples) -> None:
     copy, write, read = (samples.least(kind, "limit") for kind in ("copy", "write", "read"))
     columns = {"stall": "stall", "lost": "time lost", "durable": "durable", "restore": "restore"}
@@ -157,17 +152,15 @@ def _print_times(samples: Samples) -> None:
 
     first = samples.median(_DEFAULT, "first_stall")
     print(f"\nA run's first save also faults in its staging memory, and stalls {first:.3f} s.\n")
-    _verdict("stall over the copy", ratio(_DEFAULT, "stall", copy), 0.5)
-    _verdict('stall over the copy, overlap="none"', ratio(_NO_OVERLAP, "stall", copy), 1.2)
-    _verdict("durable over the raw write", ratio(_DEFAULT, "durable", write), 1.25)
-    _verdict("restore over the raw read", ratio(_DEFAULT, "restore", read), 1.25)
-    _verdict(
-        "restore over the raw read into new memory", ratio(_DEFAULT, "restore", read_new), 1.25
-    )
+    verdict("stall over the copy", ratio(_DEFAULT, "stall", copy), 0.5)
+    verdict('stall over the copy, overlap="none"', ratio(_NO_OVERLAP, "stall", copy), 1.2)
+    verdict("durable over the raw write", ratio(_DEFAULT, "durable", write), 1.25)
+    verdict("restore over the raw read", ratio(_DEFAULT, "restore", read), 1.25)
+    verdict("restore over the raw read into new memory", ratio(_DEFAULT, "restore", read_new), 1.25)
 
 
 def _print_overheads(work: Workload, size: int, directory: Path, rounds: int, count: int) -> None:
-    _verdict("an idle step() with a watcher", overheads.idle_step(work, directory) * 1e6, 2, " us")
+    verdict("an idle step() with a watcher", overheads.idle_step(work, directory) * 1e6, 2, " us")
 
     print(f"\n{'peak extra MiB':<24}{'saving':>11}{'restoring':>11}")
     for budget in (None, size // 8):

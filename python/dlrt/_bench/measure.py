@@ -16,6 +16,13 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def verdict(
+    what: str, value: float, target: float, unit: str = "x", *, at_least: bool = False
+) -> None:
+    outcome = "met" if (value >= target if at_least else value <= target) else "MISSED"
+    print(f"  {what:<48}{value:7.2f}{unit:<4} target {target:g}{unit}: {outcome}")
+
+
 class Samples:
     """Repeated measurements, each named by a subject and a quantity."""
 

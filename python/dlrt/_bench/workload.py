@@ -11,7 +11,7 @@ from torch import nn
 class Workload:
     """A stack of feed-forward blocks with AdamW, whose state takes about `mib` MiB."""
 
-    def __init__(self, mib: int) -> None:
+    def __init__(self, mib: int, device: torch.device | str = "cpu", rows: int = 64) -> None:
         blocks = 16
         parameters = mib * 2**20 / 12  # Four bytes each, and two moments.
         width = max(8, round(math.sqrt(parameters / blocks / 8) / 8) * 8)
@@ -26,8 +26,8 @@ class Workload:
                 )
                 for _ in range(blocks)
             )
-        )
-        self.batch = torch.randn(64, width)
+        ).to(device)
+        self.batch = torch.randn(rows, width).to(device)
         self.optimizer = self.new_optimizer()
         self.step()
 

@@ -1,0 +1,256 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/rand.h>
+#include <c10/core/StreamGuard.h>
+
+#include <future>
+
+#include "helpers/hooked_disk.h"
+#include "helpers/trainer.h"
+#include "on_device.h"
+
+namespace dlrt::test {
+namespace {
+
+class DeviceCheckpoint : public OnDevice {
+ public:
+  bool restores_wholly_to(int64_t step) const {
+    fake_reset();
+    const Trainer fresh;
+    return CheckpointManager(directory.path, fresh.state()).restore() == step &&
+           fresh.is_wholly_at(step);
+  }
+
+  void save(const State& state) const { CheckpointManager(directory.path, state).save(1).wait(); }
+
+  /// As with Adam, the count of steps stays on the CPU.
+  const Trainer trainer{device};
+};
+
+TEST_F(DeviceCheckpoint, HoldsTheSavedStepWhenCopiesAreLate) {
+  CheckpointManager checkpoints(directory.path, trainer.state());
+  for (const int64_t step : {5, 10}) {
+    trainer.train(checkpoints, step);
+    fake_delay_copies(slow);
+    const SaveHandle saved = checkpoints.save(step);
+    for (const int64_t later : {1, 2, 3}) trainer.train(checkpoints, step + later);
+    saved.wait();
+    EXPECT_TRUE(restores_wholly_to(step));
+  }
+  EXPECT_THAT(warnings.seen, IsEmpty());
+}
+
+TEST_F(DeviceCheckpoint, HoldsTheSavedStepWhenTheStepIsLate) {
+  CheckpointManager checkpoints(directory.path, trainer.state());
+  checkpoints.save(0).wait();
+  fake_delay_compute(slow);
+  trainer.train(checkpoints, 5);
+  checkpoints.save(5).wait();
+  EXPECT_TRUE(restores_wholly_to(5));
+}
+
+TEST_F(DeviceCheckpoint, TheHostGoesOnWhileTheCopiesAreHeld) {
+  for (const Overlap overlap : {Overlap::Optimizer, Overlap::None}) {
+    CheckpointManager checkpoints(directory.path, trainer.state(), {.overlap = overlap});
+    checkpoints.restore();
+    trainer.train(checkpoints, 5);
+    fake_reset();
+    fake_hold_copies(true);
+    checkpoints.save(5);
+    trainer.train(checkpoints, 6);
+    checkpoints.step();
+    EXPECT_EQ(fake_pending_copies(), 3);
+    EXPECT_EQ(fake_host_waits(), 0);
+    fake_hold_copies(false);
+    checkpoints.wait();
+    EXPECT_TRUE(restores_wholly_to(5));
+  }
+}
+
+TEST_F(DeviceCheckpoint, TheNextStepRunsBesideTheCopyOfTheOptimizer) {
+  CheckpointManager checkpoints(directory.path, {trainer.state().back()});
+  fake_hold_copies(true);
+  checkpoints.save(0);
+  while (fake_pending_copies() == 0) std::this_thread::yield();
+  for (int i = 0; i < 100; ++i) checkpoints.step();
+  EXPECT_EQ(at::full({}, 7, device).item<int>(), 7);
+  EXPECT_EQ(fake_pending_copies(), 1);
+  fake_hold_copies(false);
+}
+
+TEST_F(DeviceCheckpoint, AFenceFromAnotherThreadGuardsTheTrainersOwnStream) {
+  const c10::StreamGuard own(c10::impl::VirtualGuardImpl(device.type()).getNewStream(device));
+  fake_synchronize();
+  CheckpointManager checkpoints(directory.path, trainer.state());
+  trainer.train(checkpoints, 5);
+  fake_delay_copies(slow);
+  checkpoints.save(5);
+  std::thread([&] { checkpoints.fence(); }).join();
+  trainer.train(checkpoints, 6);
+  checkpoints.wait();
+  EXPECT_TRUE(restores_wholly_to(5));
+}
+
+TEST_F(DeviceCheckpoint, IsRetakenIfTheOptimizerChangesWithNoFence) {
+  CheckpointManager checkpoints(directory.path, trainer.state());
+  trainer.train(checkpoints, 1);
+  fake_hold_copies(true);
+  checkpoints.save(1);
+  while (fake_pending_copies() < 3) std::this_thread::yield();
+  trainer.moment.unsafeGetTensorImpl()->bump_version();
+  trainer.train(checkpoints, 2);
+  fake_hold_copies(false);
+  checkpoints.step();
+  checkpoints.wait();
+  EXPECT_THAT(checkpoints.steps(), ElementsAre(2));
+  EXPECT_TRUE(restores_wholly_to(2));
+}
+
+TEST_F(DeviceCheckpoint, StreamsThroughOneSlabInBothDirections) {
+  CheckpointManager checkpoints(directory.path, trainer.state(), {.staging_bytes = 4096});
+  trainer.train(checkpoints, 5);
+  fake_delay_copies(3);
+  checkpoints.save(5);
+  trainer.train(checkpoints, 6);
+  EXPECT_EQ(checkpoints.restore(), 5);
+  EXPECT_TRUE(trainer.is_wholly_at(5));
+}
+
+TEST_F(DeviceCheckpoint, AFailedSavesLateCopiesDoNotReachTheNext) {
+  std::atomic<bool> full = true;
+  const auto disk = std::make_shared<HookedDisk>(local_file_system(), [&](auto what, const Path&) {
+    if (what == "reserve" && full) throw std::system_error(ENOSPC, std::generic_category());
+    return true;
+  });
+  const auto held = std::make_shared<Holder>(at::full({4000}, 1.0, device));
+  CheckpointManager checkpoints(directory.path, {{"x", held}}, {.file_system = disk});
+  fake_delay_copies(slow);
+  EXPECT_THROW(checkpoints.save(1).wait(), CheckpointError);
+  EXPECT_EQ(fake_pending_copies(), 0);
+  full = false;
+  held->value = at::full({4000}, 2.0);
+  checkpoints.save(2).wait();
+  const Value saved = read_checkpoint(directory.path).at("state").at("x");
+  EXPECT_TRUE(saved.as<at::Tensor>().equal(held->value.as<at::Tensor>()));
+}
+
+TEST_F(DeviceCheckpoint, GoesOnUnpinnedWithOneWarning) {
+  CheckpointManager checkpoints(directory.path, trainer.state(), {.staging_bytes = 64 * 1024});
+  fake_limit_pinning(2);
+  fake_delay_copies(3);
+  for (const int64_t step : {1, 2}) {
+    trainer.train(checkpoints, step);
+    checkpoints.save(step);
+  }
+  trainer.train(checkpoints, 3);
+  checkpoints.wait();
+  EXPECT_THAT(warnings.seen, ElementsAre(AllOf(HasSubstr("cannot pin 8192 more bytes"),
+                                               HasSubstr("(fake error: out of memory)"))));
+  EXPECT_TRUE(restores_wholly_to(2));
+}
+
+TEST_F(DeviceCheckpoint, ChangesToPinnedMemoryWhenTheStateMovesToTheDevice) {
+  const auto held = std::make_shared<Holder>(at::zeros({100}));
+  CheckpointManager checkpoints(directory.path, {{"x", held}});
+  checkpoints.save(1);
+  held->value = trainer.weight;
+  checkpoints.save(2).wait();
+  EXPECT_EQ(fake_host_waits(), 0);
+}
+
+TEST_F(DeviceCheckpoint, ARestoreUsesPinnedMemoryAndNoSecondCopyOnTheDevice) {
+  CheckpointManager checkpoints(directory.path, trainer.state());
+  trainer.train(checkpoints, 5);
+  checkpoints.save(5).wait();
+  trainer.train(checkpoints, 6);
+  fake_take_peak_bytes(0);
+  const int64_t before = fake_take_peak_bytes(0);
+  fake_delay_copies(slow);
+  checkpoints.restore();
+  EXPECT_EQ(fake_take_peak_bytes(0), before);
+  EXPECT_EQ(fake_host_waits(), 0);
+  EXPECT_EQ(fake_pending_copies(), 0);
+  EXPECT_TRUE(trainer.is_wholly_at(5));
+}
+
+/// Calls a function with the state that it is given.
+struct Listener final : Stateful {
+  explicit Listener(Value initial) : value(std::move(initial)) {}
+  Value state_dict() const override { return value; }
+  void load_state_dict(const Value& state) override { on_load(state); }
+
+  Value value;
+  std::function<void(const Value&)> on_load;
+};
+
+TEST_F(DeviceCheckpoint, AnObjectIsGivenWholeTensorsOnTheDevice) {
+  const auto listener = std::make_shared<Listener>(at::full({777}, 4.0, device));
+  const auto in_place = std::make_shared<Holder>(trainer.weight, Stateful::Role::InPlace);
+  CheckpointManager checkpoints(directory.path, {{"new", listener}, {"old", in_place}});
+  checkpoints.save(1).wait();
+  bool whole = false;
+  listener->on_load = [&](const Value& state) {
+    const auto& tensor = state.as<at::Tensor>();
+    whole = tensor.device() == device && tensor.eq(4).all().is_nonzero();
+  };
+
+  fake_delay_copies(slow);
+  checkpoints.restore();
+  EXPECT_TRUE(whole) << "with late copies";
+
+  fake_reset();
+  fake_delay_compute(10 * slow);
+  at::full({777}, 9.0, device);  // Freed at once, and its memory is the next to be used.
+  checkpoints.restore();
+  EXPECT_TRUE(whole) << "with late computation";
+}
+
+TEST_F(DeviceCheckpoint, ARestoreOverwritesWorkThatWasStillUnderWay) {
+  const auto listener = std::make_shared<Listener>(0);
+  listener->on_load = [&](const Value&) {
+    fake_delay_compute(slow);
+    trainer.weight.fill_(9);
+  };
+  State state = trainer.state();
+  state.emplace_back("listener", listener);
+  save(state);
+  CheckpointManager(directory.path, state).restore();
+  EXPECT_TRUE(trainer.is_wholly_at(0));
+}
+
+TEST_F(DeviceCheckpoint, KeepsAnyStridesOnEitherOfTwoDevices) {
+  const at::Tensor plain = at::arange(6000.0).view({10, 6, 10, 10});
+  const auto views = [](const at::Tensor& t) {
+    return Value::List{t.contiguous(c10::MemoryFormat::ChannelsLast), t.transpose(0, 1),
+                       t.slice(1, 1, 5, 2),
+                       t.to(c10::kComplexFloat).mul(c10::complex<double>(1, 2)).conj()};
+  };
+  const c10::Device second(device.type(), 1);
+  const Value state = Value::List{views(plain.to(device)), views(plain.to(second))};
+  fake_delay_copies(1);
+  CheckpointManager(directory.path, {{"x", std::make_shared<Holder>(state)}},
+                    {.staging_bytes = 128 * 1024})
+      .save(1);
+  const Value saved = read_checkpoint(directory.path).at("state").at("x");
+  for (const Value& list : saved.as<Value::List>()) {
+    for (size_t i = 0; i < 4; ++i) {
+      EXPECT_TRUE(
+          list.as<Value::List>()[i].as<at::Tensor>().equal(views(plain)[i].as<at::Tensor>()))
+          << i;
+    }
+  }
+}
+
+TEST_F(DeviceCheckpoint, TheDevicesRandomStateIsSavedAndShieldedFromAnEvaluation) {
+  CheckpointManager checkpoints(directory.path, trainer.state());
+  checkpoints.begin_evaluating();
+  const at::Tensor first = at::rand({8}, device);
+  EXPECT_FALSE(at::rand({8}, device).equal(first));
+  checkpoints.end_evaluating();
+  EXPECT_TRUE(at::rand({8}, device).equal(first));
+  checkpoints.restore();
+  EXPECT_TRUE(at::rand({8}, device).equal(first));
+}
+
+}  // namespace
+}  // namespace dlrt::test

@@ -1,0 +1,117 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
+
+#include "amp/skip_counter.h"
+#include "dlrt/loader.h"
+#include "on_device.h"
+
+namespace dlrt::test {
+namespace {
+
+class Feed : public OnDevice {
+ public:
+  DataLoader loader(int64_t workers) const {
+    return {source, {.batch_size = 4, .shuffle = true, .num_workers = workers, .device = device}};
+  }
+
+  /// Each step takes `step_time`, reads its batch at the end of that, and lets go of it at once.
+  bool gives_the_right_batches(DataLoader& fed, int step_time) const {
+    const at::Tensor seen = at::empty(rows.sizes(), rows.options().device(device));
+    int64_t row = 0;
+    for (const Batch& batch : fed) {
+      fake_delay_compute(step_time);
+      seen.narrow(0, row, batch[0].size(0)).copy_(batch[0]);
+      row += batch[0].size(0);
+    }
+    DataLoader on_cpu(source, {.batch_size = rows.size(0), .shuffle = true});
+    return seen.cpu().equal(on_cpu.peek()[0]);
+  }
+
+  const at::Tensor rows = at::arange(int64_t{62} * 32).view({62, 32});
+  const std::shared_ptr<data::Source> source = std::make_shared<data::Tensors>(std::vector{rows});
+};
+
+TEST_F(Feed, EveryBatchIsRightWhicheverIsLate) {
+  for (const int64_t workers : {0, 2}) {
+    for (const auto& [copy_time, step_time] : {std::pair(5, 0), {0, 5}, {3, 3}}) {
+      fake_delay_copies(copy_time);
+      DataLoader fed = loader(workers);
+      EXPECT_TRUE(gives_the_right_batches(fed, step_time))
+          << workers << " workers, copies of " << copy_time << ", steps of " << step_time;
+    }
+  }
+}
+
+TEST_F(Feed, SendsTheNextBatchAheadAndDoesNotWait) {
+  fake_hold_copies(true);
+  DataLoader fed = loader(0);
+  fed.next(fed.start());
+  EXPECT_EQ(fake_pending_copies(), 2);
+  EXPECT_EQ(fake_host_waits(), 0);
+  EXPECT_EQ(fed.position(), 4);
+}
+
+TEST_F(Feed, ABatchThatWasSentAheadIsDroppedByARestore) {
+  DataLoader fed = loader(2);
+  const Value start = fed.state_dict();
+  fed.next(fed.start());
+  fed.load_state_dict(start);
+  EXPECT_TRUE(gives_the_right_batches(fed, 0));
+}
+
+TEST_F(Feed, ALoopThatOutrunsTheDeviceDoesNotPileUpBatches) {
+  DataLoader fed = loader(0);
+  fake_take_peak_bytes(0);
+  const int64_t before = fake_take_peak_bytes(0);
+  for (const Batch& batch : fed) fake_delay_compute(static_cast<int>(batch.size()) * 10);
+  EXPECT_LE(fake_take_peak_bytes(0) - before, 8 * 4 * 32 * 8);
+}
+
+TEST_F(Feed, GoesOnUnpinnedWithOneWarning) {
+  fake_limit_pinning(3);
+  fake_delay_copies(2);
+  {
+    DataLoader fed = loader(2);
+    EXPECT_TRUE(gives_the_right_batches(fed, 1));
+  }
+  EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("the loader's batches")));
+}
+
+TEST_F(Feed, NamesADeviceThatIsNotThere) {
+  DataLoader fed(source, {.device = {device.type(), 2}});
+  EXPECT_THAT([&] { fed.peek(); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("fake:2, but torch sees 2")));
+}
+
+TEST_F(OnDevice, CopiesThatWereBegunBeforeAnErrorEndBeforeItIsThrown) {
+  const at::Tensor host = Pinner(device, "a test").empty({}, c10::kFloat);
+  const at::Tensor there = at::empty({}, device);
+  const auto failing = [&] {
+    there.copy_(host, true);
+    throw Error("no room");
+  };
+  fake_delay_copies(slow);
+  EXPECT_THROW(SideStreams({&device, 1}, SideStreams::Use::Feed).run(failing), Error);
+  EXPECT_EQ(fake_pending_copies(), 0);
+}
+
+TEST_F(OnDevice, TheCountOfSkipsReachesTheHostLateButRight) {
+  const at::Tensor overflow = at::ones({}, device);
+  fake_delay_copies(slow);
+  SkipCounter skips;
+  skips.set(2);
+  skips.add(overflow);
+  skips.add(overflow);
+  EXPECT_THAT(skips.recent(), ::testing::AnyOf(2, 3));
+  fake_synchronize();
+  skips.add(overflow);
+  EXPECT_THAT(skips.recent(), ::testing::AnyOf(3, 4));
+  EXPECT_EQ(fake_host_waits(), 0);
+  EXPECT_EQ(skips.exact(), 5);
+  skips.add(overflow.mul(0));
+  EXPECT_EQ(skips.exact(), 0);
+}
+
+}  // namespace
+}  // namespace dlrt::test

@@ -1,0 +1,101 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import dlrt
+from helpers import assert_same, restore, save, snapshot
+
+OPTIMIZERS = {
+    "adamw": lambda parameters, **how: torch.optim.AdamW(parameters, **how),
+    "sgd": lambda parameters, **how: torch.optim.SGD(parameters, 0.01, momentum=0.9, **how),
+}
+
+
+class Run:
+    def __init__(self, device, dtype, kind="adamw", fused=True, width=8, **options):
+        torch.manual_seed(0)
+        layers = nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, width)
+        self.model = nn.Sequential(*layers).to(device)
+        self.optimizer = OPTIMIZERS[kind](self.model.parameters(), fused=fused)
+        self.amp = dlrt.MixedPrecision(self.model, self.optimizer, dtype=dtype, **options)
+        self.batch = torch.randn(6, 4).to(device)
+        self.state = dict(model=self.model, optimizer=self.optimizer, amp=self.amp)
+
+    def loss(self, factor=1.0):
+        with self.amp.autocast():
+            return self.model(self.batch).float().square().mean() * (factor / 100)
+
+    def step(self, factor=1.0, **options):
+        self.amp.backward(self.loss(factor), **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fused"),
+    [
+        (torch.float32, False),
+        (torch.bfloat16, False),
+        (torch.bfloat16, True),
+        (torch.float16, True),
+    ],
+    ids=str,
+)
+def test_an_ordinary_step_does_not_wait_for_the_device(rig, dtype, fused):
+    run = Run(rig.device, dtype, fused=fused, accumulate=2, clip_norm=1.0)
+    tokens = torch.tensor(5).to(rig.device)
+    for _ in range(2):
+        run.step()
+    with rig.no_waits():
+        for weight in (None, None, 3, 4, tokens, 2, None):
+            run.step(weight=weight)
+        run.amp.flush()
+        run.step(math.inf)
+        run.step()
+
+
+def test_fp16_with_a_plain_optimizer_has_to_wait(rig):
+    run = Run(rig.device, torch.float16, fused=False)
+    run.step()
+    with pytest.raises(RuntimeError, match="synchronizing"), rig.no_waits():
+        run.step()
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_updates_that_the_device_skips_give_the_bits_of_those_that_the_host_skips(rig, kind):
+    class Idle:
+        def step(self):
+            pass
+
+    runs = [
+        Run(rig.device, torch.float16, kind, clip_norm=1.0, scheduler=s) for s in (None, Idle())
+    ]
+    for factor in (math.inf, 1, 1, math.inf, math.nan, 1, math.inf):
+        for run in runs:
+            run.step(factor)
+        assert_same(*(snapshot(run.state) for run in runs))
+    assert runs[0].amp.state_dict()["skips"] == 1
+    assert all(parameter.isfinite().all() for parameter in runs[0].model.parameters())
+
+
+def test_a_loss_that_stays_nan_is_an_error_though_the_host_does_not_wait(rig):
+    run = Run(rig.device, torch.float16)
+    run.step()
+    with pytest.raises(RuntimeError, match=r"50 updates in a row .* 0\.weight"):
+        for _ in range(60):
+            run.step(math.nan)
+            rig.reset()
+
+
+def test_an_open_window_resumes_with_no_second_copy(rig, tmp_path):
+    runs = [Run(rig.device, torch.float16, width=512, accumulate=3) for _ in range(2)]
+    for _ in range(4):
+        runs[0].step(weight=2)
+    save(tmp_path, runs[0].state)
+    parameters = sum(parameter.nbytes for parameter in runs[0].model.parameters())
+    growth = rig.peak_growth(lambda: restore(tmp_path, runs[1].state))
+    assert growth <= 3 * parameters + 2**16  # Two moments and a gradient.
+    for run in runs:
+        for _ in range(5):
+            run.step(weight=2)
+    assert_same(*(snapshot(run.state) for run in runs))
