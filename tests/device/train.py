@@ -1,4 +1,4 @@
-"""A run for a drill, on the best device: convolution, BatchNorm, dropout and every piece of dlrt."""
+"""A run to drill on the best device: convolution, BatchNorm, dropout and every piece of dlrt."""
 
 import sys
 

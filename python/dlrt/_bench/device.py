@@ -4,6 +4,7 @@ import functools
 import math
 import shutil
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 
 import dlrt
-from dlrt._bench.measure import Samples, make_cold, seconds, verdict
+from dlrt._bench.measure import Samples, make_cold, verdict
 from dlrt._bench.peers import dcp
 from dlrt._bench.workload import Workload
 
@@ -40,7 +41,20 @@ def _finish(device: torch.device) -> None:
 def _timed(device: torch.device, *works: Callable[[], object]) -> float:
     """From an idle device to an idle device."""
     _finish(device)
-    return seconds(lambda: ([work() for work in works], _finish(device)))
+    start = time.perf_counter()
+    for work in works:
+        work()
+    _finish(device)
+    return time.perf_counter() - start
+
+
+def _judge(
+    device: torch.device, what: str, value: float, target: float, *, at_least: bool = False
+) -> None:
+    if device.type == "cuda":
+        verdict(what, value, target, at_least=at_least)
+    else:
+        print(f"  {what:<48}{value:7.2f}x    target {target:g}x: applies only to a GPU")
 
 
 def _median(samples: Samples, subject: str, quantity: str) -> float:
@@ -91,7 +105,7 @@ def _bench_saves(device: torch.device, scratch: Path, mib: int, rounds: int) -> 
     print(f"  {'dlrt, the first save, which pins its staging':<48}{first:7.3f} s")
     print(f"  {'dlrt, a cold restore':<48}{_median(samples, 'dlrt', 'restore'):7.3f} s")
     ratio = _median(samples, "dlrt", "stall") / _median(samples, _DCP, "stall")
-    verdict("stall over DCP async_save's", ratio, 0.25)
+    _judge(device, "stall over DCP async_save's", ratio, 0.25)
 
 
 def _bench_feed(device: torch.device, mib: int, rounds: int) -> None:
@@ -147,5 +161,5 @@ def _bench_feed(device: torch.device, mib: int, rounds: int) -> None:
         print(f"  {title:<48}{rate:7.2f} GB/s {_median(samples, subject, 'beside'):7.3f} s")
     share = copying / _median(samples, "dlrt", "alone")
     hidden = 1 - (_median(samples, "dlrt", "beside") - computing) / copying
-    verdict("bandwidth over the pinned copy's", share, 0.9, at_least=True)
-    verdict("share of the copy hidden behind compute", hidden, 0.9, at_least=True)
+    _judge(device, "bandwidth over the pinned copy's", share, 0.9, at_least=True)
+    _judge(device, "share of the copy hidden behind compute", hidden, 0.9, at_least=True)
