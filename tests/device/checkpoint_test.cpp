@@ -195,7 +195,8 @@ TEST_F(DeviceCheckpoint, AnObjectIsGivenWholeTensorsOnTheDevice) {
   };
 
   fake_delay_copies(slow);
-  checkpoints.restore();
+  // With no random state to read, the only slab is one that is held, and so not waited for.
+  checkpoints.restore({.only = std::vector<std::string>{"new", "old"}});
   EXPECT_TRUE(whole) << "with late copies";
 
   fake_reset();

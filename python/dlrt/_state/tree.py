@@ -128,6 +128,12 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def _sparse(indices: Any, values: Any, shape: list[int], coalesced: bool) -> torch.Tensor:
+    # With check_invariants=True alone, torch 2.11 warns that the checks are off.
+    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced)
+
+
 _DECODERS: dict[str, Callable[..., Any]] = {
     "tuple": lambda *items: items,
     "set": lambda *items: set(items),
@@ -141,9 +147,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "torch.Size": lambda *sizes: torch.Size(sizes),
     "torch.dtype": _dtype,
     "torch.device": torch.device,
-    "sparse": lambda indices, values, shape, coalesced: torch.sparse_coo_tensor(
-        indices, values, shape, is_coalesced=coalesced, check_invariants=True
-    ),
+    "sparse": _sparse,
     "numpy.ndarray": lambda tensor: tensor.numpy(),
     "numpy.bytes": _array,
     "numpy.scalar": lambda *parts: _array(*parts)[()],

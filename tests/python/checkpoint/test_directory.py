@@ -143,6 +143,7 @@ def test_a_disk_that_takes_no_more_fails_the_next_call_and_leaks_nothing(run):
 def test_a_save_in_flight_is_finished_when_a_script_just_ends(run):
     result = python(
         """
+        import warnings; warnings.filterwarnings("ignore", ".* use of fork")
         import os, sys, torch, dlrt
         state = dict(x=torch.ones(2**24))
         checkpoints = dlrt.CheckpointManager(sys.argv[1], state, watcher=dlrt.SpotWatcher())
