@@ -1,5 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 pybind11_add_module(_C NO_EXTRAS ${sources})
+# The loader of Python datasets is built from the library's own parts.
+target_include_directories(_C PRIVATE "${PROJECT_SOURCE_DIR}/cpp/src")
 dlrt_find_torch_library(torch_python)
 target_link_libraries(_C PRIVATE dlrt "${torch_python_path}")
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")

@@ -19,6 +19,8 @@ void bind_checkpoint(py::module_& module);
 void bind_spot(py::module_& module);
 void bind_amp(py::module_& module);
 void bind_data(py::module_& module);
+void bind_loader(py::module_& module);
+void bind_samples(py::module_& module);
 void bind_world(py::module_& module);
 
 /// Between a Value and the form that `dlrt._tree` gives it, where a tuple is `(tag, *items)`.

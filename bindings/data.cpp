@@ -1,32 +1,82 @@
 #include "bindings.h"
-#include "dlrt/loader.h"
+#include "data/delivery.h"
+#include "dlrt/images.h"
+#include "dlrt/tokens.h"
 
 namespace dlrt::bindings {
+namespace {
+
+using data::ImageTransform;
+using Paths = std::vector<std::filesystem::path>;
+
+/// A constructor that may read many files.
+template <class Source, class... Args>
+auto opening() {
+  return py::init(
+      [](const Args&... args) { return run([&] { return std::make_shared<Source>(args...); }); });
+}
+
+void bind_images(py::module_& module) {
+  py::class_<ImageTransform>(module, "ImageTransform")
+      .def(py::init([](int64_t height, int64_t width, std::optional<int64_t> resize,
+                       std::array<double, 2> scale, std::array<double, 2> ratio, double flip,
+                       int interpolation, std::array<double, 3> mean, std::array<double, 3> std,
+                       int normalize, bool channels_last, bool exif_orientation,
+                       bool reduced_decode) {
+        const ImageTransform transform{height,
+                                       width,
+                                       resize,
+                                       scale,
+                                       ratio,
+                                       flip,
+                                       static_cast<ImageTransform::Interpolation>(interpolation),
+                                       mean,
+                                       std,
+                                       static_cast<ImageTransform::Normalize>(normalize),
+                                       channels_last,
+                                       exif_orientation,
+                                       reduced_decode};
+        transform.validate();
+        return transform;
+      }));
+  py::class_<data::ImageOptions>(module, "ImageOptions")
+      .def(py::init<std::optional<ImageTransform>, bool, int64_t>());
+
+  using data::Images;
+  py::class_<Images, data::Source, std::shared_ptr<Images>>(module, "Images")
+      .def("whole", [](const Images& self, int64_t index,
+                       uint64_t key) { return run([&] { return self.whole({index, key}); }); })
+      .def("label", &Images::label)
+      .def("name", [](const Images& self, int64_t index) { return py::bytes(self.name(index)); });
+  py::class_<data::ImageFolder, Images, std::shared_ptr<data::ImageFolder>>(module, "ImageFolder")
+      .def(opening<data::ImageFolder, std::filesystem::path, data::ImageOptions, bool>())
+      .def("classes", [](const data::ImageFolder& self) {
+        return std::vector<py::bytes>(self.classes().begin(), self.classes().end());
+      });
+  py::class_<data::ImageShards, Images, std::shared_ptr<data::ImageShards>>(module, "ImageShards")
+      .def(opening<data::ImageShards, Paths, data::ImageOptions>());
+}
+
+}  // namespace
 
 void bind_data(py::module_& module) {
   py::class_<data::Source, std::shared_ptr<data::Source>>(module, "Source")
-      .def("size", &data::Source::size);
+      .def("size", &data::Source::size)
+      .def("finish",
+           [](const data::Source& self, Batch batch) {
+             run([&] { self.finish(batch); });
+             return batch;
+           })
+      .def("batch_of_one", [](const data::Source& self, int64_t index, uint64_t key) {
+        return run([&] { return Delivery({}).read(self, std::array{data::Sample{index, key}}); });
+      });
 
   py::class_<data::Tensors, data::Source, std::shared_ptr<data::Tensors>>(module, "Tensors")
       .def(py::init<const std::vector<at::Tensor>&>())
       .def("tensors", &data::Tensors::tensors);
-
-  py::class_<DataLoader, Stateful, std::shared_ptr<DataLoader>>(module, "DataLoader")
-      .def(
-          py::init([](const std::shared_ptr<data::Source>& source, int64_t batch_size, bool shuffle,
-                      uint64_t seed, bool drop_last, bool pad, int64_t rank, int64_t world_size,
-                      int64_t num_workers, int64_t prefetch_factor, c10::Device device) {
-            return make_threaded<DataLoader>(
-                source, LoaderOptions{batch_size, shuffle, seed, drop_last, pad, rank, world_size,
-                                      num_workers, prefetch_factor, device});
-          }))
-      .def("start", running(&DataLoader::start))
-      .def("next", running(&DataLoader::next))
-      .def("peek", running(&DataLoader::peek))
-      .def("size", &DataLoader::size)
-      .def("epoch", running(&DataLoader::epoch))
-      .def("position", running(&DataLoader::position))
-      .def("set_epoch", running(&DataLoader::set_epoch));
+  py::class_<data::Tokens, data::Source, std::shared_ptr<data::Tokens>>(module, "Tokens")
+      .def(opening<data::Tokens, Paths, int64_t, std::optional<c10::ScalarType>>());
+  bind_images(module);
 }
 
 }  // namespace dlrt::bindings

@@ -8,5 +8,7 @@ PYBIND11_MODULE(_C, module) {
   bind_checkpoint(module);
   bind_amp(module);
   bind_data(module);
+  bind_loader(module);
+  bind_samples(module);
   bind_world(module);
 }

@@ -1,4 +1,4 @@
-# Each library is the system's where there is one, and is fetched otherwise.
+# Each library is the system's where there is one. Any but the image libraries is fetched otherwise.
 include(FetchContent)
 find_package(Threads REQUIRED)
 
@@ -44,6 +44,15 @@ if(PkgConfig_FOUND AND DLRT_httplib_INCLUDE)
   if(split_httplib_FOUND AND DLRT_httplib_INCLUDE STREQUAL split_httplib_INCLUDEDIR)
     target_link_libraries(dlrt::httplib INTERFACE PkgConfig::split_httplib)
   endif()
+endif()
+
+find_package(JPEG)
+find_package(PNG)
+if(NOT JPEG_FOUND OR NOT PNG_FOUND)
+  message(FATAL_ERROR "dlrt needs the headers of libjpeg-turbo and libpng. Run one of:\n"
+                      "  sudo apt-get install libjpeg-dev libpng-dev\n"
+                      "  sudo dnf install libjpeg-turbo-devel libpng-devel\n"
+                      "  conda install libjpeg-turbo libpng zlib\n")
 endif()
 
 if(DLRT_TESTS)

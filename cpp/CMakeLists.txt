@@ -12,13 +12,13 @@ target_compile_options(dlrt PRIVATE -fno-semantic-interposition)
 # cpp-httplib ahead of torch, keeps the two from resolving to each other.
 target_link_options(dlrt PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_link_libraries(dlrt PRIVATE dlrt::httplib dlrt::fmt dlrt::json dlrt::xxhash Threads::Threads
+                                   JPEG::JPEG PNG::PNG
                            PUBLIC dlrt::torch)
 
-# A wheel lies beside torch, wherever it is installed. A CMake install remembers where torch is.
+# A wheel lies beside torch, wherever it is installed. Other libraries are sought where they were.
+set_target_properties(dlrt PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 if(SKBUILD)
   set_target_properties(dlrt PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
-else()
-  set_target_properties(dlrt PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 install(TARGETS dlrt EXPORT dlrtTargets LIBRARY DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)

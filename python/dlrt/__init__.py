@@ -10,7 +10,8 @@ from dlrt import data, testing
 from dlrt._amp import MixedPrecision
 from dlrt._checkpoint import Best, CheckpointManager, SaveHandle
 from dlrt._errors import CheckpointError, Preempted
-from dlrt._loader import DataLoader
+from dlrt._loader import DataLoader, LoaderStats
+from dlrt._loader.worker import shield_worker
 from dlrt._scaler import GradScaler
 from dlrt._spot import Action, Notice, SpotWatcher
 from dlrt._world import World, init
@@ -24,6 +25,7 @@ __all__ = [
     "CheckpointManager",
     "DataLoader",
     "GradScaler",
+    "LoaderStats",
     "MixedPrecision",
     "Notice",
     "Preempted",
@@ -32,5 +34,6 @@ __all__ = [
     "World",
     "data",
     "init",
+    "shield_worker",
     "testing",
 ]

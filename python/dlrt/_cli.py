@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import dlrt
+from dlrt._pack import pack
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -61,9 +62,24 @@ def _parser() -> argparse.ArgumentParser:
     drill.add_argument("--dir", type=_directory, help="where to work; default: $TMPDIR or /tmp")
     drill.add_argument("command", nargs="+", metavar="COMMAND")
 
+    packing = commands.add_parser(
+        "pack",
+        help="turn a folder of images into a few large tar files",
+        description="Writes the images of FOLDER, which has one folder for each class, into OUT "
+        "as WebDataset shards for dlrt.data.ImageShards. FOLDER is left as it is.",
+    )
+    packing.add_argument("folder", type=_directory, metavar="FOLDER")
+    packing.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    packing.add_argument("--shard-mib", type=_at_least(1), default=1024, help="default: 1024")
+    packing.add_argument("--skip", action="store_true", help="leave out BMP, WebP and TIFF files")
+
     bench = commands.add_parser("bench", help="measure dlrt beside its peers on this host")
     subjects = bench.add_subparsers(dest="subject", required=True)
     checkpoint = subjects.add_parser("checkpoint", help="saving and restoring a model and AdamW")
+    loader = subjects.add_parser("loader", help="images, tensors, tokens and Python datasets")
+    loader.add_argument("--images", type=_directory, help="a folder of classes; default: made up")
+    loader.add_argument("--seconds", type=float, default=1.5, help="for each timing; default: 1.5")
+    loader.add_argument("--rounds", type=_at_least(1), default=5, help="default: 5")
     device = subjects.add_parser("device", help="saving from a GPU, and feeding one")
     device.add_argument("--device", type=_device, default="cuda", help="default: cuda")
     for each in (checkpoint, device):
@@ -76,12 +92,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _pack(folder: Path, out: Path, shard_mib: int, skip: bool) -> int:
+    try:
+        pack(folder, out, shard_mib << 20, skip)
+    except (RuntimeError, ValueError) as error:
+        print("dlrt pack:", str(error).replace('on_error="skip"', "--skip"), file=sys.stderr)
+        return 2
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     # As an exception, SIGTERM lets children be stopped and scratch files be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
+        if args.tool == "pack":
+            return _pack(args.folder, args.out, args.shard_mib, args.skip)
+        if args.tool == "bench" and args.subject == "loader":
+            from dlrt._bench.loader import bench_loader
+
+            bench_loader(args.images, args.seconds, args.rounds)
+            return 0
         if args.tool == "bench" and args.subject == "device":
             from dlrt._bench.device import bench_device
 

@@ -3,7 +3,8 @@ import weakref
 from collections.abc import Callable
 
 
-def close_with(owner: object, close: Callable[[], None]) -> None:
-    """Calls `close` when `owner` is collected or the interpreter exits, but not in a fork."""
+def close_with(owner: object, close: Callable[[], None]) -> Callable[[], None]:
+    """Calls `close` when `owner` is collected or the interpreter exits, but not in a fork.
+    The result calls it sooner."""
     pid = os.getpid()
-    weakref.finalize(owner, lambda: close() if os.getpid() == pid else None)
+    return weakref.finalize(owner, lambda: close() if os.getpid() == pid else None)

@@ -1,7 +1,8 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(dlrt_tests ${sources})
 target_include_directories(dlrt_tests PRIVATE . "${PROJECT_SOURCE_DIR}/cpp/src")
-target_link_libraries(dlrt_tests PRIVATE dlrt dlrt::fmt dlrt::json GTest::gmock_main)
+target_link_libraries(dlrt_tests PRIVATE dlrt dlrt::fmt dlrt::json JPEG::JPEG PNG::PNG
+                                         GTest::gmock_main)
 target_compile_options(dlrt_tests PRIVATE -O0)
 
 # The tests that fork get a process in which no other test has started a thread.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -24,6 +25,19 @@ struct LoaderOptions {
   int64_t prefetch_factor = 2;  ///< Batches ahead, for each worker.
   /// An accelerator gets each batch from pinned memory, on a side stream, a step ahead.
   c10::Device device = c10::kCPU;
+  bool pin_memory = false;  ///< Pins batches that stay on the CPU, if there is an accelerator.
+};
+
+/// Totals over a loader's iterations, each from its start to its last batch or its end.
+struct LoaderStats {
+  int64_t samples = 0;  ///< Handed to this rank.
+  double seconds = 0;
+  double wait_seconds = 0;  ///< Of those, the time that the loop spent waiting for data.
+
+  double samples_per_second() const {
+    return seconds > 0 ? static_cast<double>(samples) / seconds : 0;
+  }
+  double wait_share() const { return seconds > 0 ? std::min(wait_seconds / seconds, 1.0) : 0; }
 };
 
 /// One tensor for each of the source's fields. It stays valid for as long as it is held.
@@ -49,6 +63,8 @@ class DataLoader final : public Stateful {
   int64_t position() const;  ///< Samples of this epoch that all ranks together have been handed.
   /// Goes to the start of an epoch, unless a restore has just put the loader inside that one.
   void set_epoch(int64_t epoch);
+  /// Since construction, or since the last call with `reset`.
+  LoaderStats stats(bool reset = false);
 
   Value state_dict() const override;
   void load_state_dict(const Value& state) override;

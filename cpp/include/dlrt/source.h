@@ -30,6 +30,8 @@ class Source {
   virtual std::vector<Field> fields() const = 0;
   /// Writes the samples, one after another and row-major, into one buffer for each field.
   virtual void read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const = 0;
+  /// Gives a batch its last form, once it is on the loader's device.
+  virtual void finish(std::vector<at::Tensor>& /*batch*/) const {}
 };
 
 /// Sample `i` is row `i` of each tensor. Contiguous tensors are shared, not copied.

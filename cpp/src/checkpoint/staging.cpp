@@ -1,5 +1,6 @@
 #include "checkpoint/staging.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -46,7 +47,10 @@ std::byte* Staging::add_slab() {
   if (c10::DataPtr pinned = pinner_ ? pinner_->allocate(slab_bytes_) : c10::DataPtr()) {
     return static_cast<std::byte*>(std::get<1>(slabs_.emplace_back(std::move(pinned))).get());
   }
-  return std::get<0>(slabs_.emplace_back(allocate_pages(slab_bytes_))).get();
+  std::byte* slab = std::get<0>(slabs_.emplace_back(allocate_pages(slab_bytes_))).get();
+  // Or each fork of a loader's workers would make the next save copy every page on writing to it.
+  madvise(slab, slab_bytes_, MADV_DONTFORK);
+  return slab;
 }
 
 void Staging::clear() {

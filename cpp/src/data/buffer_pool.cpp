@@ -1,43 +1,39 @@
 #include "data/buffer_pool.h"
 
-#include "support/host_tensor.h"
+#include <c10/core/CPUAllocator.h>
 
 namespace dlrt {
 
 struct BufferPool::Loan {
   std::shared_ptr<BufferPool> pool;
+  size_t bytes = 0;
   c10::DataPtr buffer;
 
   static void repay(void* context) {
     const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
     BufferPool& pool = *loan->pool;
     const std::scoped_lock lock(pool.mutex_);
-    if (pool.free_.size() < pool.spare_) pool.free_.push_back(std::move(loan->buffer));
+    pool.free_.emplace(loan->bytes, std::move(loan->buffer));
+    if (pool.free_.size() > pool.spare_) pool.free_.erase(pool.free_.begin());
   }
 };
 
-BufferPool::BufferPool(data::Field field, int64_t rows, size_t spare)
-    : field_(std::move(field)),
-      buffer_bytes_(rows * c10::multiply_integers(field_.shape) * c10::elementSize(field_.dtype)),
-      spare_(spare) {}
-
-at::Tensor BufferPool::take(int64_t rows, Pinner* pinner) {
-  c10::SmallVector<int64_t, 5> shape{rows};
-  shape.append(field_.shape.begin(), field_.shape.end());
-  // Only torch's own pool knows when a device has finished reading a buffer.
-  if (c10::DataPtr pinned = pinner != nullptr ? pinner->allocate(buffer_bytes_) : c10::DataPtr()) {
-    return tensor_over(std::move(pinned), shape, field_.dtype);
+c10::DataPtr BufferPool::take(size_t bytes, size_t spare) {
+  auto loan = std::make_unique<Loan>(Loan{shared_from_this(), bytes, {}});
+  {
+    const std::scoped_lock lock(mutex_);
+    spare_ = std::max(spare_, spare);
+    // A kept batch must not hold on to much more memory than it uses.
+    if (const auto fit = free_.lower_bound(bytes); fit != free_.end() && fit->first <= 2 * bytes) {
+      // The one that came back last is the likeliest to be in the cache.
+      auto node = free_.extract(std::prev(free_.upper_bound(fit->first)));
+      loan->bytes = node.key();
+      loan->buffer = std::move(node.mapped());
+    }
   }
-
-  auto loan = std::make_unique<Loan>(Loan{shared_from_this(), {}});
-  if (const std::scoped_lock lock(mutex_); !free_.empty()) {
-    loan->buffer = std::move(free_.back());
-    free_.pop_back();
-  }
-  if (!loan->buffer) loan->buffer = c10::GetCPUAllocator()->allocate(buffer_bytes_);
-
+  if (!loan->buffer) loan->buffer = c10::GetCPUAllocator()->allocate(bytes);
   void* data = loan->buffer.get();
-  return tensor_over({data, loan.release(), Loan::repay, c10::kCPU}, shape, field_.dtype);
+  return {data, loan.release(), Loan::repay, c10::kCPU};
 }
 
 }  // namespace dlrt

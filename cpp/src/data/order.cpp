@@ -3,23 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "support/report.h"
+
 namespace dlrt {
-namespace {
-
-constexpr uint64_t golden_gamma = 0x9e37'79b9'7f4a'7c15;
-
-/// SplitMix64's finaliser: a bijection in which each input bit reaches every output bit.
-constexpr uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58'476d'1ce4'e5b9;
-  x = (x ^ (x >> 27)) * 0x94d0'49bb'1331'11eb;
-  return x ^ (x >> 31);
-}
-
-constexpr uint64_t derive(uint64_t key, uint64_t number) {
-  return mix(key + (number + 1) * golden_gamma);
-}
-
-}  // namespace
 
 Order::Order(int64_t length, uint64_t seed, int64_t epoch, bool shuffle)
     : length_(static_cast<uint64_t>(length)), shuffle_(shuffle) {
@@ -36,7 +22,7 @@ Order::Order(int64_t length, uint64_t seed, int64_t epoch, bool shuffle)
 
 data::Sample Order::at(int64_t position) const {
   auto index = static_cast<uint64_t>(position);
-  const uint64_t key = derive(sample_key_, index);
+  const uint64_t key = key_at(position);
   if (index >= length_) index %= length_;
   // A Feistel network permutes a power of two; following it until it lands back in range
   // permutes the range.
@@ -51,6 +37,25 @@ data::Sample Order::at(int64_t position) const {
     if (index < length_) break;
   }
   return {static_cast<int64_t>(index), key};
+}
+
+std::vector<data::Sample> Order::range(int64_t begin, int64_t count) const {
+  std::vector<data::Sample> samples(count);
+  for (int64_t i = 0; i < count; ++i) samples[i] = at(begin + i);
+  return samples;
+}
+
+LoaderOptions validated(const LoaderOptions& options) {
+  const auto within = [](std::string_view name, int64_t value, int64_t least, int64_t most) {
+    require(value >= least && value <= most, "{} must be from {} to {}, not {}", name, least, most,
+            value);
+  };
+  within("batch_size", options.batch_size, 1, int64_t{1} << 40);
+  within("world_size", options.world_size, 1, 1 << 20);
+  within("rank", options.rank, 0, options.world_size - 1);
+  within("num_workers", options.num_workers, 0, 1024);
+  within("prefetch_factor", options.prefetch_factor, 1, 1024);
+  return options;
 }
 
 std::optional<Slice> slice_at(int64_t position, int64_t length, const LoaderOptions& options) {

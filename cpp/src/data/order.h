@@ -10,6 +10,28 @@
 // seed, an epoch and a position, so changing any result here changes what old runs resume to.
 namespace dlrt {
 
+constexpr uint64_t golden_gamma = 0x9e37'79b9'7f4a'7c15;
+
+/// SplitMix64's finaliser: a bijection in which each input bit reaches every output bit.
+constexpr uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58'476d'1ce4'e5b9;
+  x = (x ^ (x >> 27)) * 0x94d0'49bb'1331'11eb;
+  return x ^ (x >> 31);
+}
+
+constexpr uint64_t derive(uint64_t key, uint64_t number) {
+  return mix(key + (number + 1) * golden_gamma);
+}
+
+/// Where a batch starts.
+struct Cursor {
+  uint64_t seed = 0;
+  int64_t epoch = 0;
+  int64_t position = 0;
+
+  bool operator==(const Cursor&) const = default;
+};
+
 /// The samples of one epoch, shuffled or not, in constant memory and at any position at once.
 class Order {
  public:
@@ -17,6 +39,11 @@ class Order {
 
   /// A position past the end, which only padding has, starts over but gets a key of its own.
   data::Sample at(int64_t position) const;
+  std::vector<data::Sample> range(int64_t begin, int64_t count) const;
+  /// The key of whatever sample comes at `position`. It does not depend on the length.
+  uint64_t key_at(int64_t position) const {
+    return derive(sample_key_, static_cast<uint64_t>(position));
+  }
 
  private:
   uint64_t length_;
@@ -34,6 +61,9 @@ struct Slice {
   int64_t count = 0;
   int64_t next = 0;  ///< The position after the whole global batch.
 };
+
+/// Throws for options that are out of range.
+LoaderOptions validated(const LoaderOptions& options);
 
 /// This rank's share of the global batch at `position`; nothing once its epoch is over.
 std::optional<Slice> slice_at(int64_t position, int64_t length, const LoaderOptions& options);

@@ -9,18 +9,9 @@
 #include <thread>
 #include <vector>
 
-#include "dlrt/loader.h"
+#include "data/order.h"
 
 namespace dlrt {
-
-/// Where a batch starts.
-struct Cursor {
-  uint64_t seed = 0;
-  int64_t epoch = 0;
-  int64_t position = 0;
-
-  bool operator==(const Cursor&) const = default;
-};
 
 /// Makes the batches that follow the last one asked for, on threads. A batch is a pure function
 /// of its cursor, so the threads hold no state that a checkpoint would need.

@@ -50,6 +50,11 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def anonymous_bytes() -> int:
+    """Resident memory, without the files that are mapped."""
+    return _status_bytes("RssAnon") + _status_bytes("RssShmem")
+
+
 def peak_growth(work: Callable[[], object]) -> int:
     """How far the process's resident memory rises above its present level during `work`."""
     gc.collect()

@@ -1,10 +1,8 @@
 """Presents a program's objects to the C++ manager as trees of tensors and plain values."""
 
-import random
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from dlrt import _C
@@ -13,8 +11,6 @@ from dlrt._state import generators
 from dlrt._state.adapter import Adapter, DictAdapter, Native, ObjectAdapter, TensorAdapter
 from dlrt._state.model import ModelAdapter
 from dlrt._state.optimizer import OptimizerAdapter
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def adapt(state: Mapping[str, Any]) -> list[tuple[str, _C.Stateful]]:
@@ -50,7 +46,7 @@ def _adapter(name: str, value: Any, models: Mapping[str, torch.nn.Module]) -> Ad
         return TensorAdapter(name, value)
     if isinstance(value, dict):
         return DictAdapter(name, value)
-    if isinstance(value, _GENERATORS):
+    if isinstance(value, generators.KINDS):
         return generators.GeneratorAdapter(name, value)
     if isinstance(value, torch.utils.data.DataLoader):
         advice = "It has no position to save: leave it out, or use dlrt.DataLoader."

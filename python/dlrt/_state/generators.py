@@ -10,6 +10,14 @@ import torch
 from dlrt._state.adapter import Adapter
 
 
+KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def is_global(generator: object) -> bool:
+    ambient = (torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"])
+    return any(generator is each for each in ambient)
+
+
 def _python_state(generator: Any) -> list[Any]:
     version, words, gaussian = generator.getstate()
     return [version, np.asarray(array.array("I", words)), gaussian]

@@ -165,3 +165,13 @@ def decode(tree: Any) -> Any:
             raise ValueError(f'it holds a "{tree[0]}", which this dlrt does not know')
         return _DECODERS[tree[0]](*map(decode, tree[1:]))
     return tree
+
+
+def copied(tree: Any) -> Any:
+    """An encoded tree that shares no tensor with the given one."""
+    kind = type(tree)
+    if kind is list or kind is tuple:
+        return kind(map(copied, tree))
+    if kind is dict:
+        return {key: copied(value) for key, value in tree.items()}
+    return tree.detach().clone() if isinstance(tree, torch.Tensor) else tree

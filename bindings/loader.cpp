@@ -1,0 +1,156 @@
+#include "bindings.h"
+#include "data/channel.h"
+#include "data/progress.h"
+#include "data/shield.h"
+
+namespace dlrt::bindings {
+namespace {
+
+void bind_order(py::module_& module) {
+  py::class_<LoaderOptions>(module, "LoaderOptions")
+      .def(py::init([](int64_t batch_size, bool shuffle, uint64_t seed, bool drop_last, bool pad,
+                       int64_t rank, int64_t world_size, int64_t num_workers,
+                       int64_t prefetch_factor, c10::Device device, bool pin_memory) {
+        return validated({batch_size, shuffle, seed, drop_last, pad, rank, world_size, num_workers,
+                          prefetch_factor, device, pin_memory});
+      }))
+      .def("__reduce__",
+           [](const LoaderOptions& self) {
+             return py::make_tuple(
+                 py::type::of<LoaderOptions>(),
+                 py::make_tuple(self.batch_size, self.shuffle, self.seed, self.drop_last, self.pad,
+                                self.rank, self.world_size, self.num_workers, self.prefetch_factor,
+                                self.device, self.pin_memory));
+           })
+      .def_readonly("batch_size", &LoaderOptions::batch_size)
+      .def_readonly("shuffle", &LoaderOptions::shuffle)
+      .def_readonly("seed", &LoaderOptions::seed)
+      .def_readonly("rank", &LoaderOptions::rank)
+      .def_readonly("world_size", &LoaderOptions::world_size)
+      .def_readonly("num_workers", &LoaderOptions::num_workers)
+      .def_readonly("prefetch_factor", &LoaderOptions::prefetch_factor)
+      .def_readonly("device", &LoaderOptions::device)
+      .def("batch_count",
+           [](const LoaderOptions& self, int64_t length) { return batch_count(length, self); })
+      .def("slice_at", [](const LoaderOptions& self, int64_t position, int64_t length) {
+        const std::optional<Slice> slice = slice_at(position, length, self);
+        return slice ? std::optional(std::tuple(slice->begin, slice->count, slice->next))
+                     : std::nullopt;
+      });
+
+  py::class_<Order>(module, "Order")
+      .def(py::init<int64_t, uint64_t, int64_t, bool>())
+      .def("key_at", &Order::key_at)
+      .def("indices", [](const Order& self, int64_t begin, int64_t count) {
+        std::vector<int64_t> indices(count);
+        for (int64_t i = 0; i < count; ++i) indices[i] = self.at(begin + i).index;
+        return indices;
+      });
+  module.def("derive", &derive);
+
+  py::class_<Cursor>(module, "Cursor")
+      .def(py::init<uint64_t, int64_t, int64_t>())
+      .def_readonly("seed", &Cursor::seed)
+      .def_readonly("epoch", &Cursor::epoch)
+      .def_readonly("position", &Cursor::position);
+
+  using Stream = Progress::Stream;
+  py::class_<Progress, Stateful, std::shared_ptr<Progress>>(module, "Progress")
+      .def(py::init<uint64_t, int64_t, bool>())
+      .def(py::init([](uint64_t seed, decltype(Stream::save) save, decltype(Stream::load) load,
+                       decltype(Stream::mismatches) mismatches) {
+        return std::make_shared<Progress>(
+            seed, Progress::unknown_length, false,
+            Stream{std::move(save), std::move(load), std::move(mismatches)});
+      }))
+      .def("start", &Progress::start)
+      .def("next", &Progress::next)
+      .def("advance", &Progress::advance)
+      .def("end_epoch", &Progress::end_epoch)
+      .def("upcoming", &Progress::upcoming)
+      .def("jumps", &Progress::jumps)
+      .def("epoch", [](const Progress& self) { return self.cursor().epoch; })
+      .def("position", [](const Progress& self) { return self.cursor().position; })
+      .def("set_epoch", &Progress::set_epoch)
+      .def("set_length", &Progress::set_length)
+      .def("stats", &Progress::stats);
+}
+
+void bind_transport(py::module_& module) {
+  const py::class_<DeviceFeed::Upload> upload(module, "Upload");
+  py::class_<Delivery, std::shared_ptr<Delivery>>(module, "Delivery")
+      .def(py::init<const LoaderOptions&>())
+      .def("connect", running(&Delivery::connect))
+      .def("feeds", &Delivery::feeds)
+      .def("pins", &Delivery::pins)
+      .def("send", running(&Delivery::send))
+      .def("receive",
+           [](Delivery& self, DeviceFeed::Upload& sent) {
+             return run([&] { return self.receive(std::move(sent)); });
+           })
+      .def("read", [](Delivery& self, const data::Source& source,
+                      const std::vector<int64_t>& indices, const Order& order, int64_t begin) {
+        std::vector<data::Sample> samples;
+        for (const int64_t index : indices) {
+          if (index < -source.size() || index >= source.size()) {
+            throw py::index_error("the sampler gave " + std::to_string(index) +
+                                  ", and the dataset has " + std::to_string(source.size()) +
+                                  " samples");
+          }
+          samples.push_back({index < 0 ? index + source.size() : index, order.key_at(begin++)});
+        }
+        // Its warnings are left for the loop's own thread.
+        const py::gil_scoped_release release;
+        return self.read(source, samples);
+      });
+
+  py::class_<Sender>(module, "Sender")
+      .def(py::init<int>())
+      .def("send", [](Sender& self, std::string layout, Batch tensors) {
+        const Parcel parcel{std::move(layout), std::move(tensors)};
+        const py::gil_scoped_release release;
+        return self.send(parcel);
+      });
+  py::class_<Receiver, std::shared_ptr<Receiver>>(module, "Receiver")
+      .def(py::init([](const std::shared_ptr<Delivery>& delivery) {
+        return make_threaded<Receiver>(delivery);
+      }))
+      .def("descriptor", &Receiver::descriptor)
+      .def("close", &Receiver::close)
+      .def("receive", [](Receiver& self, double seconds) -> py::object {
+        const auto parcel =
+            run([&] { return self.receive(std::chrono::duration<double>(seconds)); });
+        if (!parcel) return py::none();
+        return py::make_tuple(py::bytes(parcel->layout), parcel->tensors);
+      });
+  module.def("shield_worker", &shield_worker);
+  module.def("is_running", &is_running);
+}
+
+}  // namespace
+
+void bind_loader(py::module_& module) {
+  bind_order(module);
+  bind_transport(module);
+
+  py::class_<LoaderStats>(module, "LoaderStats")
+      .def_readonly("samples", &LoaderStats::samples)
+      .def_readonly("seconds", &LoaderStats::seconds)
+      .def("samples_per_second", &LoaderStats::samples_per_second)
+      .def("wait_share", &LoaderStats::wait_share);
+
+  py::class_<DataLoader, Stateful, std::shared_ptr<DataLoader>>(module, "DataLoader")
+      .def(py::init([](const std::shared_ptr<data::Source>& source, const LoaderOptions& options) {
+        return make_threaded<DataLoader>(source, options);
+      }))
+      .def("start", running(&DataLoader::start))
+      .def("next", running(&DataLoader::next))
+      .def("peek", running(&DataLoader::peek))
+      .def("size", &DataLoader::size)
+      .def("epoch", &DataLoader::epoch)
+      .def("position", &DataLoader::position)
+      .def("set_epoch", running(&DataLoader::set_epoch))
+      .def("stats", &DataLoader::stats);
+}
+
+}  // namespace dlrt::bindings

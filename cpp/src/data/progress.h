@@ -1,0 +1,82 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "data/order.h"
+#include "dlrt/loader.h"
+
+namespace dlrt {
+
+/// How far a loader has got: its epoch, its position, and the life of an iteration. This is all of
+/// a loader that is saved, whatever makes its batches. Thread safe.
+class Progress final : public Stateful {
+ public:
+  /// The length of an epoch that ends when a sampler or an iterable says so.
+  static constexpr int64_t unknown_length = -1;
+
+  /// What such an order needs saved besides. `inside` is false between epochs.
+  struct Stream {
+    std::function<Value(bool inside)> save;
+    std::function<void(const Value& saved)> load;
+    std::function<std::vector<std::string>(const Value& saved, bool inside)> mismatches;
+  };
+
+  Progress(uint64_t seed, int64_t length, bool shuffle, Stream stream = {});
+
+  /// Begins an iteration, and returns its token.
+  int64_t start();
+  /// Where the iteration's next batch starts. If a restore left nothing of the epoch, ends that.
+  /// Gives nothing once the iteration has ended, and throws if another has begun.
+  std::optional<Cursor> next(int64_t iteration);
+  /// A batch of `samples` was handed over, for which the loop had waited `seconds`.
+  void advance(int64_t position, int64_t samples, double seconds);
+  void end_epoch();
+
+  /// Where the next batch starts, unless its epoch has none left.
+  Cursor upcoming() const;
+  Cursor cursor() const;
+  /// Counts the times that the cursor was moved other than by `advance`.
+  int64_t jumps() const;
+  void set_epoch(int64_t epoch);
+  void set_length(int64_t length);
+  LoaderStats stats(bool reset);
+
+  Value state_dict() const override;
+  void load_state_dict(const Value& state) override;
+  std::vector<std::string> mismatches(const Value& saved) const override;
+  void set_evaluating(bool evaluating) override;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  enum class Phase {
+    Ready,      ///< The next iteration goes on from the cursor.
+    AtEnd,      ///< As `Ready`, and a restore has left nothing of the epoch.
+    Running,    ///< An iteration has handed out batches, and has not reached its end.
+    Exhausted,  ///< As `Ready`, and the epoch before the cursor's has only just ended.
+  };
+
+  void move_to(int64_t epoch, int64_t position);
+  void exhaust();
+  void count_time();
+
+  const bool shuffle_;
+  const Stream stream_;
+
+  mutable std::mutex mutex_;
+  int64_t length_;
+  Cursor cursor_;
+  Phase phase_ = Phase::Ready;
+  int64_t jumps_ = 0;
+  int64_t last_epoch_length_ = 0;
+  int64_t iteration_ = 0;
+  bool iteration_ended_ = false;
+  /// While evaluating: whether the epoch had just ended when the evaluation began.
+  std::optional<bool> exhausted_before_;
+  LoaderStats stats_;
+  Clock::time_point counted_until_;
+};
+
+}  // namespace dlrt

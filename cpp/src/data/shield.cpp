@@ -1,0 +1,56 @@
+#include "data/shield.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <fstream>
+#include <string>
+
+#include "support/threads.h"
+
+namespace dlrt {
+namespace {
+
+std::atomic<pid_t> obeyed_parent = -1;
+
+void exit_if_from_parent(int /*signal*/, siginfo_t* sender, void* /*context*/) {
+  if (sender->si_pid == obeyed_parent) _exit(0);
+}
+
+}  // namespace
+
+bool is_running(pid_t process) {
+  if (kill(process, 0) != 0 && errno == ESRCH) return false;
+  // If this cannot be read, as when descriptors have run out, the process is taken to be there.
+  std::string line;
+  std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), line);
+  const size_t name_end = line.rfind(')');
+  return name_end == std::string::npos || line.substr(name_end, 3) != ") Z";
+}
+
+void shield_worker(pid_t parent, bool obey_parent) {
+  sigset_t shielded;
+  sigemptyset(&shielded);
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+    struct sigaction action{};
+    if (signal == SIGTERM && obey_parent) {
+      obeyed_parent = parent;
+      action.sa_sigaction = exit_if_from_parent;
+      action.sa_flags = SA_SIGINFO | SA_RESTART;
+    } else {
+      action.sa_handler = SIG_IGN;
+    }
+    sigaction(signal, &action, nullptr);
+    sigaddset(&shielded, signal);
+  }
+  pthread_sigmask(SIG_UNBLOCK, &shielded, nullptr);
+
+  // PR_SET_PDEATHSIG would watch the thread that forked, which may end early, or a fork server.
+  start_thread("dlrt-orphan", [parent] {
+    while (is_running(parent)) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    kill(getpid(), SIGKILL);
+  }).detach();
+}
+
+}  // namespace dlrt

@@ -1,0 +1,186 @@
+"""The DataLoader's arguments, and the choice of what reads its batches."""
+
+import functools
+import multiprocessing
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset, default_collate, default_convert
+
+from dlrt import _C
+from dlrt._checks import real, whole
+from dlrt._loader.job import Job
+from dlrt._loader.pipeline import Pipeline
+from dlrt._loader.plans import OwnOrder, SamplerOrder
+from dlrt._loader.readers import native_source
+from dlrt._loader.streams import Streams
+from dlrt._state.adapter import Native
+
+
+@dataclass(frozen=True)
+class LoaderStats:
+    """Totals over a loader's iterations. The time between iterations does not count."""
+
+    samples: int
+    seconds: float
+    samples_per_second: float
+    wait_share: float
+    """The share of the time, from 0 to 1, that the loop spent waiting for data."""
+
+
+class DataLoader(Native):
+    """torch's DataLoader, with batches that depend only on the seed, the epoch and the position.
+
+    The workers are C++ threads for a source in `dlrt.data`, and processes for any other dataset.
+    `batch_size` is for each rank.
+    """
+
+    _native: _C.DataLoader | _C.Progress
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        in_order: bool = True,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        pad: bool = True,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        del in_order  # Batches always come in order, which a resume depends on.
+        _check_order(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last, world_size)
+        if not real("timeout", timeout) >= 0:
+            raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
+        if seed is None:
+            seed = 0 if generator is None else generator.initial_seed()
+        if isinstance(multiprocessing_context, str | None):
+            multiprocessing_context = multiprocessing.get_context(multiprocessing_context or "fork")
+        options = _C.LoaderOptions(
+            1 if batch_size is None else whole("batch_size", batch_size),
+            bool(shuffle),
+            operator.index(seed) % 2**64,
+            bool(drop_last),
+            bool(pad),
+            whole("rank", rank),
+            whole("world_size", world_size),
+            whole("num_workers", num_workers),
+            whole("prefetch_factor", 2 if prefetch_factor is None else prefetch_factor),
+            torch.device("cpu" if device is None else device),
+            bool(pin_memory),
+        )
+        batched = batch_size is not None or batch_sampler is not None
+        self.dataset = dataset
+        self.batch_size: Any = None if batch_sampler is not None else batch_size
+        self.sampler = sampler
+        self.batch_sampler = batch_sampler
+        self.num_workers = num_workers
+        self.drop_last = drop_last
+        self.collate_fn = collate_fn or (default_collate if batched else default_convert)
+
+        job = Job(dataset, batched, self.collate_fn, worker_init_fn, options)
+        source = native_source(job)
+        order = batch_sampler if batch_sampler is not None else sampler
+        self._pipeline: Pipeline | None = None
+        if (
+            source is not None
+            and order is None
+            and not isinstance(dataset, torch.utils.data.Subset)
+        ):
+            self._native = _C.DataLoader(source, options)
+            return
+        plan: OwnOrder | SamplerOrder | Streams
+        if isinstance(dataset, IterableDataset):
+            plan = Streams(job, keeps_state=bool(persistent_workers) or not num_workers)
+        elif order is None:
+            plan = OwnOrder(job)
+        else:
+            plan = SamplerOrder(order, options, gives_batches=batch_sampler is not None)
+        self._pipeline = Pipeline(
+            job, plan, source, multiprocessing_context, timeout, bool(persistent_workers)
+        )
+        self._native = self._pipeline.progress
+
+    def __iter__(self) -> Iterator[Any]:
+        """After an unfinished iteration, begins the next epoch; after a restore, goes on."""
+        if self._pipeline:
+            return self._pipeline.iterate()
+        return iter(functools.partial(self._native.next, self._native.start()), None)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._reader.size()
+
+    @property
+    def _reader(self) -> Any:
+        return self._pipeline or self._native
+
+    @property
+    def epoch(self) -> int:
+        return self._native.epoch()
+
+    @property
+    def position(self) -> int:
+        """The samples of this epoch that all ranks together have been handed."""
+        return self._native.position()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of an epoch, unless a restore has just put the loader inside it."""
+        self._native.set_epoch(whole("epoch", epoch))
+
+    def peek(self) -> Any:
+        """The batch that comes next, without using it up."""
+        return self._reader.peek()
+
+    def stats(self, *, reset: bool = False) -> LoaderStats:
+        """Since the loader was made, or since the last call with `reset`."""
+        now = self._native.stats(reset)
+        return LoaderStats(now.samples, now.seconds, now.samples_per_second(), now.wait_share())
+
+
+def _check_order(
+    dataset: Any,
+    batch_size: int | None,
+    shuffle: bool | None,
+    sampler: object,
+    batch_sampler: object,
+    drop_last: bool,
+    world_size: int,
+) -> None:
+    has_sampler = sampler is not None or batch_sampler is not None
+    if isinstance(dataset, IterableDataset):
+        if shuffle or has_sampler:
+            raise ValueError("an IterableDataset has its own order: leave out shuffle and samplers")
+    elif not hasattr(dataset, "__getitem__") or not (has_sampler or hasattr(dataset, "__len__")):
+        raise TypeError(
+            f"a {type(dataset).__name__} is no dataset. Give it __getitem__ and __len__, or make "
+            "it an IterableDataset."
+        )
+    if shuffle and has_sampler:
+        raise ValueError("a sampler decides the order: leave out shuffle")
+    if batch_sampler is not None and (batch_size != 1 or sampler is not None or drop_last):
+        raise ValueError(
+            "batch_sampler makes the batches: leave out batch_size, sampler, drop_last"
+        )
+    if batch_size is None and drop_last:
+        raise ValueError("batch_size=None makes no batches: leave out drop_last")
+    inner = getattr(batch_sampler, "sampler", sampler)
+    if isinstance(inner, DistributedSampler) and inner.num_replicas > 1 and world_size != 1:
+        raise ValueError("a DistributedSampler and world_size would each shard the data: use one")

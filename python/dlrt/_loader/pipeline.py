@@ -1,0 +1,158 @@
+"""From a plan, through its workers and to the device, one iteration at a time."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dlrt import _C
+from dlrt._loader import parcels
+from dlrt._loader.job import Job, Pool, Step
+from dlrt._loader.plans import OwnOrder, SamplerOrder
+from dlrt._loader.pools import Inline, Threads
+from dlrt._loader.processes import Processes
+from dlrt._loader.readers import NativeReader
+from dlrt._loader.streams import Streams
+from dlrt._loader.worker import reader_for
+
+
+class Pipeline:
+    def __init__(
+        self,
+        job: Job,
+        plan: OwnOrder | SamplerOrder | Streams,
+        source: _C.Source | None,
+        context: Any,
+        timeout: float,
+        persistent: bool,
+    ) -> None:
+        self._job, self._plan, self._source = job, plan, source
+        self._context, self._timeout = context, timeout
+        self._keeps_pool = persistent or job.options.num_workers == 0
+        self._delivery = _C.Delivery(job.options)
+        self._pool: Pool | None = None
+        self._peeks = 0
+        self.progress = plan.progress()
+        self.size = plan.size
+
+    def iterate(self) -> Iterator[Any]:
+        if isinstance(self._plan, OwnOrder):
+            self.progress.set_length(len(self._plan.dataset))
+        return self._batches(self.progress.start())
+
+    def peek(self) -> Any:
+        self._delivery.connect()
+        self._peeks += (
+            1  # The plan has one sampler, so a running iteration must find its place again.
+        )
+        cursor = self.progress.upcoming()
+        # A look would use up an iterable, unless it is another process that looks.
+        pool = self._processes(cursor) if isinstance(self._plan, Streams) else self._inline()
+        try:
+            step = self._plan.first_step(cursor, pool)
+            if step is None:
+                pool.discard()
+                step = self._plan.first_step(_C.Cursor(cursor.seed, cursor.epoch + 1, 0), pool)
+        finally:
+            pool.close()
+        if step is None:
+            raise RuntimeError("the loader has no batch")
+        return self._receive(self._send(step).batch)
+
+    def _batches(self, iteration: int) -> Iterator[Any]:
+        moves, pool = None, None
+        try:
+            while (cursor := self.progress.next(iteration)) is not None:
+                began = time.perf_counter()
+                try:
+                    if moves != (moves := (self.progress.jumps(), self._peeks)):
+                        pool = self._idle_pool(cursor)
+                        steps = self._sent_ahead(self._plan.steps(cursor, pool))
+                    step = next(steps, None)
+                except BaseException:
+                    self._close(pool)  # Its workers may be dead, or stuck.
+                    raise
+                if step is None:
+                    self.progress.end_epoch()
+                    return
+                waited = time.perf_counter() - began
+                batch = self._receive(step.batch) if step.has_batch else None
+                self._plan.commit(step.mark)
+                if step.has_batch:
+                    self.progress.advance(step.position, step.samples, waited)
+                    yield batch
+        finally:
+            if not self._keeps_pool:
+                self._close(pool)
+
+    def _close(self, pool: Pool | None) -> None:
+        if pool is self._pool:
+            self._pool = None
+        if pool is not None:
+            pool.close()
+
+    def _idle_pool(self, cursor: _C.Cursor) -> Pool:
+        self._delivery.connect()
+        pool, self._pool = self._pool, None
+        options = self._job.options
+        if pool is not None and self._keeps_pool:
+            pool.discard()
+        else:
+            self._close(pool)
+            if options.num_workers == 0:
+                pool = self._inline()
+            elif self._source is not None:
+                reader = NativeReader(self._job, self._source, self._delivery)
+                pool = Threads(reader.read, options.num_workers, options.prefetch_factor)
+            else:
+                pool = self._processes(cursor)
+        self._pool = pool
+        return pool
+
+    def _inline(self) -> Pool:
+        if self._source is None:
+            return Inline(reader_for(self._job).read)
+        return Inline(NativeReader(self._job, self._source, self._delivery).read)
+
+    def _processes(self, cursor: _C.Cursor) -> Pool:
+        return Processes(self._job, self._context, self._delivery, cursor, self._timeout)
+
+    def _moves(self) -> bool:
+        return self._delivery.pins() or self._job.options.device.type != "cpu"
+
+    def _sent_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """For an accelerator, each batch is on its way before the one ahead of it is handed over."""
+        if not self._delivery.feeds():
+            yield from map(self._send, steps) if self._moves() else steps
+            return
+        waiting: list[Step] = []
+        try:
+            for step in steps:
+                waiting.append(self._send(step))
+                if len(waiting) > 1:
+                    yield waiting.pop(0)
+        except Exception:
+            yield from waiting  # An error comes with its own batch.
+            raise
+        yield from waiting
+
+    def _send(self, step: Step) -> Step:
+        if not self._moves():
+            return step
+        tensors: list[torch.Tensor] = []
+        parcels.rebuild(step.batch, tensors.append, self._method(), lambda item: item)
+        return step._replace(batch=(step.batch, self._delivery.send(tensors)))
+
+    def _method(self) -> str:
+        return "pin_memory" if self._job.options.device.type == "cpu" else "to"
+
+    def _move(self, item: Any) -> Any:
+        return item.to(self._job.options.device) if self._method() == "to" else item.pin_memory()
+
+    def _receive(self, batch: Any) -> Any:
+        if self._moves():
+            host, upload = batch
+            arrived = iter(self._delivery.receive(upload))
+            batch = parcels.rebuild(host, lambda _: next(arrived), self._method(), self._move)
+        return batch if self._source is None else self._source.finish(batch)

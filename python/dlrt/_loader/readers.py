@@ -1,0 +1,98 @@
+"""Making one batch of a dataset that has indices."""
+
+import contextlib
+import reprlib
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from dlrt import _C
+from dlrt._loader.job import Job
+from dlrt._loader.seeding import Seeder
+from dlrt._sources import Source, Tensors
+
+COLLATE_KEY = 3
+"""Derived from a batch's first key for `collate_fn`. Those below it are the generators' own."""
+
+
+class Task(NamedTuple):
+    seed: int
+    epoch: int
+    begin: int
+    """The position of the first sample."""
+    indices: Any
+
+    def order(self) -> _C.Order:
+        return _C.Order(1, self.seed, self.epoch, False)
+
+
+def beneath_subsets(dataset: Any, indices: Any) -> tuple[Any, Any]:
+    """A Subset's `__getitems__` would hide each sample from its own seed, and a native source."""
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    return dataset, indices
+
+
+def native_source(job: Job) -> _C.Source | None:
+    """The C++ source that gives what the job's dataset and collate_fn would, if there is one."""
+    dataset, _ = beneath_subsets(job.dataset, [])
+    if not job.batched or job.collate_fn is not default_collate:
+        return None
+    if type(dataset) is TensorDataset:
+        plain = (t.is_cpu and t.layout is torch.strided for t in dataset.tensors)
+        return Tensors(*dataset.tensors)._native if all(plain) else None
+    return dataset._native if isinstance(dataset, Source) and dataset._reads_natively() else None
+
+
+def collate(job: Job, samples: Any) -> Any:
+    if job.collate_fn is default_collate and type(samples) is list:
+        return _C.collate(samples, default_collate)
+    return job.collate_fn(samples)
+
+
+def locate(error: BaseException, place: str) -> None:
+    """Says where in the dataset an error arose. Python shows the note from 3.11 on."""
+    with contextlib.suppress(AttributeError):
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"dlrt was reading {place}."]
+
+
+class IndexReader:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._seeder = Seeder()
+
+    def read(self, task: Task) -> Any:
+        order, samples = task.order(), list[Any]()
+        dataset, indices = self._job.dataset, task.indices
+        if self._job.batched:
+            dataset, indices = beneath_subsets(dataset, indices)
+        read_many = self._job.batched and getattr(dataset, "__getitems__", None)
+        try:
+            with self._seeder:
+                if read_many:
+                    self._seeder.seed(order.key_at(task.begin))
+                    samples = read_many(indices)
+                else:
+                    self._seeder.fetch(dataset, indices, order, task.begin, samples)
+                self._seeder.seed(_C.derive(order.key_at(task.begin), COLLATE_KEY))
+                if self._job.batched:
+                    return collate(self._job, samples)
+                return self._job.collate_fn(samples[0])
+        except Exception as error:
+            if not read_many and len(samples) < len(indices):
+                locate(error, f"dataset[{task.indices[len(samples)]!r}]")
+            else:
+                locate(error, f"the batch of indices {reprlib.repr(task.indices)}")
+            raise
+
+
+class NativeReader:
+    """Thread safe."""
+
+    def __init__(self, job: Job, source: _C.Source, delivery: _C.Delivery) -> None:
+        self._dataset, self._source, self._delivery = job.dataset, source, delivery
+
+    def read(self, task: Task) -> Any:
+        indices = [int(index) for index in beneath_subsets(self._dataset, task.indices)[1]]
+        return self._delivery.read(self._source, indices, task.order(), task.begin)

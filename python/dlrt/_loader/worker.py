@@ -1,0 +1,116 @@
+"""What runs in a worker process."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import pickle
+import random
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate, worker
+
+from dlrt import _C
+from dlrt._loader import parcels
+from dlrt._loader.job import Job
+from dlrt._loader.readers import IndexReader
+from dlrt._loader.streams import StreamReader
+
+SHIELDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+_MAX_TRACEBACK = 30_000  # Characters; it must fit the shared memory that a worker starts with.
+
+
+def shield_worker(worker_id: int = 0) -> None:
+    """A `worker_init_fn` for torch's DataLoader. The worker lives through a signal to the whole
+    process group, so that the trainer can still save, and dies with the trainer."""
+    parent = multiprocessing.parent_process()
+    if parent is None or parent.pid is None:
+        raise RuntimeError("shield_worker is for a worker. Pass worker_init_fn=dlrt.shield_worker.")
+    _C.shield_worker(parent.pid, True)
+
+
+class Start(NamedTuple):
+    job: Job
+    lane: int
+    lanes: int
+    seed: int
+    epoch: int
+    parent: int
+
+
+@dataclasses.dataclass
+class Failure:
+    """An exception on its way to the trainer. Only its type and its text are sure to pickle."""
+
+    kind: bytes
+    text: str
+
+    @classmethod
+    def of(cls, error: Exception, lane: int) -> "Failure":
+        kind = pickle.dumps(RuntimeError)
+        with contextlib.suppress(pickle.PicklingError, AttributeError):
+            kind = pickle.dumps(type(error))
+        lines = traceback.format_exception(error)
+        if sys.version_info < (3, 11):
+            lines += getattr(error, "__notes__", [])
+        head = f"Caught {type(error).__name__} in the loader's worker {lane}.\nOriginal "
+        return cls(kind, head + "".join(lines)[-_MAX_TRACEBACK:])
+
+    def reraise(self) -> NoReturn:
+        try:
+            error = pickle.loads(self.kind)(_Text(self.text))
+        except Exception:
+            error = RuntimeError(self.text)
+        raise error
+
+
+class _Text(str):
+    """A KeyError shows its argument's repr, which would put a traceback on one line."""
+
+    def __repr__(self) -> str:
+        return self
+
+
+def reader_for(job: Job) -> IndexReader | StreamReader:
+    is_iterable = isinstance(job.dataset, torch.utils.data.IterableDataset)
+    return StreamReader(job) if is_iterable else IndexReader(job)
+
+
+def _prepare(start: Start) -> IndexReader | StreamReader:
+    torch.set_num_threads(1)
+    # As in torch: the same base for all workers, and for worker_init_fn's own generators.
+    base = _C.Order(1, start.seed, start.epoch, False).key_at(-1) >> 2
+    seed = base + start.job.options.rank * start.lanes + start.lane
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(_C.derive(seed, 1) % 2**32)
+    random.seed(seed)
+    worker._worker_info = worker.WorkerInfo(
+        id=start.lane, num_workers=start.lanes, seed=seed, dataset=start.job.dataset
+    )
+    # In a worker, torch's own would make a file in /dev/shm for each tensor.
+    collate.default_collate_fn_map[torch.Tensor] = _stack
+    if start.job.worker_init_fn is not None:
+        start.job.worker_init_fn(start.lane)
+    return reader_for(start.job)
+
+
+def _stack(batch: Any, **_: object) -> torch.Tensor:
+    return torch.stack(batch)
+
+
+def serve(start: Start, tasks: Connection, memory: Connection) -> None:
+    _C.shield_worker(start.parent, False)
+    sender = _C.Sender(memory.fileno())
+    reader, is_open = None, True
+    with contextlib.suppress(EOFError):
+        while is_open and (message := tasks.recv_bytes()):
+            try:
+                reader = reader or _prepare(start)
+                is_open = sender.send(*parcels.pack(reader.read(pickle.loads(message))))
+            except Exception as error:
+                is_open = sender.send(*parcels.pack(Failure.of(error, start.lane)))

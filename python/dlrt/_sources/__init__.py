@@ -1,0 +1,135 @@
+"""Datasets that C++ reads. `dlrt.data` is their public home."""
+
+import glob
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from dlrt import _C
+from dlrt._checks import whole
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class Source(torch.utils.data.Dataset[Any]):
+    """Also an ordinary dataset, for a `collate_fn`, for torch's own loader or for a look."""
+
+    _native: _C.Source
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+    def _reads_natively(self) -> bool:
+        """Not if a subclass gives samples of its own."""
+        methods = (type(self).__getitem__, type(self).__len__)
+        own = all(method.__module__.startswith(__name__) for method in methods)
+        return own and not hasattr(self, "__getitems__")
+
+    def _checked(self, index: int) -> int:
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self)} samples")
+        return int(index) % len(self)
+
+    def _sample(self, index: int, key: int = 0) -> list[torch.Tensor]:
+        batch = self._native.finish(self._native.batch_of_one(self._checked(index), key))
+        return [tensor[0] for tensor in batch]
+
+    def _open(self) -> _C.Source:
+        """Makes `_native` from the object's attributes, again in each process that unpickles it."""
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_native"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They were given when it was first made.
+            self._native = self._open()
+
+
+class Tensors(Source):
+    """Sample `i` is row `i` of each tensor or NumPy array. Contiguous ones are not copied."""
+
+    __module__ = "dlrt.data"
+
+    def __init__(self, *tensors: Any) -> None:
+        native = self._native = _C.Tensors([_as_tensor(tensor) for tensor in tensors])
+        self.tensors = tuple(native.tensors())
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
+        return tuple(tensor[index] for tensor in self.tensors)
+
+    def _open(self) -> _C.Source:
+        return _C.Tensors(list(self.tensors))
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        value = np.asarray(value, value.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        # A read-only memory map is safe here, where nothing writes to it.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.as_tensor(value)
+
+
+class Tokens(Source):
+    """Memory-mapped token files. A sample is `length` tokens, and the same moved on by one.
+
+    `paths` is a file, a pattern or a list of them. A `.bin` file needs its `dtype`.
+    """
+
+    def __init__(
+        self, paths: PathLike | Iterable[PathLike], length: int, dtype: Any = None
+    ) -> None:
+        self.paths = expand(paths, ("*.bin", "*.npy"))
+        self.length = whole("length", length)
+        self.dtype = dtype
+        self._native = self._open()
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
+        return tuple(self._sample(index))
+
+    def _open(self) -> _C.Source:
+        dtype = self.dtype
+        if not isinstance(dtype, torch.dtype | None):
+            dtype = torch.from_numpy(np.empty(0, dtype)).dtype
+        return _C.Tokens(self.paths, self.length, dtype)
+
+
+def expand(given: PathLike | Iterable[PathLike], in_folder: tuple[str, ...]) -> list[Path]:
+    """The files meant by paths, folders, globs and braces such as {000..127} and {a,b}."""
+    found: list[Path] = []
+    for item in [given] if isinstance(given, str | os.PathLike) else given:
+        if "://" in (text := os.fspath(item)) or text.startswith("pipe:"):
+            raise ValueError(f"{text} is not a local path. Copy the files here, or mount them.")
+        for path in _without_braces(Path(text).expanduser().absolute()):
+            if path.is_dir():
+                patterns = [f"{glob.escape(str(path))}/{suffix}" for suffix in in_folder]
+            else:
+                patterns = [glob.escape(str(path)) if path.exists() else str(path)]
+            matches = sorted(name for pattern in patterns for name in glob.glob(pattern))  # noqa: PTH207
+            if not matches:
+                raise FileNotFoundError(f"no file matches {' or '.join(patterns)}")
+            found += map(Path, matches)
+    return found
+
+
+def _without_braces(path: Path) -> Iterable[Path]:
+    match = re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", str(path))
+    if match is None or path.exists():
+        yield path
+        return
+    first, last, listed = match.groups()
+    numbers = range(int(first), int(last) + 1) if listed is None else ()
+    width = len(first) if listed is None else 0
+    for choice in listed.split(",") if listed else (f"{n:0{width}}" for n in numbers):
+        yield from _without_braces(
+            Path(str(path)[: match.start()] + choice + str(path)[match.end() :])
+        )

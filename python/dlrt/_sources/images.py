@@ -1,0 +1,182 @@
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from dlrt import _C
+from dlrt._checks import real, whole
+from dlrt._sources import PathLike, Source, expand
+
+CLASSES_FILE = "classes.json"
+_MAX_PIXELS = 178_956_970  # Pillow's limit.
+
+
+def _choice(name: str, value: object, choices: tuple[str, ...]) -> int:
+    word = getattr(value, "value", value)  # torchvision's InterpolationMode is an enum of words.
+    if word not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices.index(word)
+
+
+def _several(name: str, value: Any, count: int) -> list[Any]:
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if len(values) not in (1, count):
+        raise ValueError(f"{name} must be one number or {count}, not {value!r}")
+    return values * (count // len(values))
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageTransform:
+    """From a picture of any size to a tensor of one size. Make one with `train` or `eval`."""
+
+    size: int | Sequence[int]
+    _: dataclasses.KW_ONLY
+    resize: int | None = None
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    flip: float = 0.5
+    interpolation: Any = "bilinear"
+    mean: float | Sequence[float] = (0.485, 0.456, 0.406)
+    std: float | Sequence[float] = (0.229, 0.224, 0.225)
+    normalize: Literal["host", "device", "none"] = "host"
+    channels_last: bool = False
+    exif_orientation: bool = False
+    reduced_decode: bool = False
+
+    @classmethod
+    def train(cls, size: int | Sequence[int], **options: Any) -> "ImageTransform":
+        """torchvision's RandomResizedCrop, RandomHorizontalFlip, ToTensor and Normalize."""
+        return cls(size, resize=None, **options)
+
+    @classmethod
+    def eval(
+        cls, size: int | Sequence[int], resize: int | None = None, **options: Any
+    ) -> "ImageTransform":
+        """Resize, CenterCrop, ToTensor and Normalize. `resize` is by default 256 for 224."""
+        if random := options.keys() & {"scale", "ratio", "flip"}:
+            raise TypeError(f"{min(random)} is an option of ImageTransform.train, not of eval")
+        if resize is None:
+            resize = round(max(whole("size", side) for side in _several("size", size, 2)) / 0.875)
+        return cls(size, resize=resize, **options)
+
+    def __post_init__(self) -> None:
+        self._to_native()
+
+    def _to_native(self) -> _C.ImageTransform:
+        def numbers(name: str, count: int) -> list[float]:
+            return [real(name, value) for value in _several(name, getattr(self, name), count)]
+
+        height, width = (whole("size", side) for side in _several("size", self.size, 2))
+        return _C.ImageTransform(
+            height,
+            width,
+            whole("resize", self.resize),
+            numbers("scale", 2),
+            numbers("ratio", 2),
+            real("flip", self.flip),
+            _choice("interpolation", self.interpolation, ("bilinear", "bicubic")),
+            numbers("mean", 3),
+            numbers("std", 3),
+            _choice("normalize", self.normalize, ("host", "device", "none")),
+            bool(self.channels_last),
+            bool(self.exif_orientation),
+            bool(self.reduced_decode),
+        )
+
+
+class _Images(Source):
+    _native: _C.Images
+
+    def __init__(self, transform: ImageTransform | None, on_error: str, max_pixels: int) -> None:
+        if not isinstance(transform, ImageTransform | None):
+            raise TypeError(
+                f"transform must be a dlrt.data.ImageTransform, not a {type(transform).__name__}. "
+                "For other transforms, give dlrt.DataLoader torchvision's own ImageFolder."
+            )
+        self._transform = transform
+        self._skips = bool(_choice("on_error", on_error, ("raise", "skip")))
+        self._max_pixels = whole("max_pixels", max_pixels)
+        self._native = self._open()  # type: ignore[assignment]
+
+    @property
+    def transform(self) -> ImageTransform | None:
+        return self._transform
+
+    @functools.cached_property
+    def targets(self) -> list[int]:
+        return list(map(self._native.label, range(len(self))))
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        """With no transform, the whole image as uint8. A random one draws from torch's generator."""
+        if self._transform is None:
+            return self._native.whole(self._checked(index), self._checked(index))
+        is_random = self._transform.resize is None
+        key = int(torch.randint(2**62, (), device="cpu")) if is_random else self._checked(index)
+        image, label = self._sample(index, key)
+        return image, int(label)
+
+    def _reads_natively(self) -> bool:
+        return self._transform is not None and super()._reads_natively()
+
+    def _options(self) -> _C.ImageOptions:
+        transform = self._transform._to_native() if self._transform else None
+        return _C.ImageOptions(transform, self._skips, self._max_pixels)
+
+
+class ImageFolder(_Images):
+    """JPEG and PNG files in one folder a class, with torchvision's classes, order and labels."""
+
+    def __init__(
+        self,
+        root: PathLike,
+        transform: ImageTransform | None = None,
+        *,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_pixels: int = _MAX_PIXELS,
+        allow_empty: bool = False,
+    ) -> None:
+        self.root = Path(root).expanduser().absolute()
+        self._allow_empty = bool(allow_empty)
+        super().__init__(transform, on_error, max_pixels)
+
+    @functools.cached_property
+    def samples(self) -> list[tuple[str, int]]:
+        """Each file's path and label."""
+        paths = (os.fsdecode(self._native.name(index)) for index in range(len(self)))
+        return list(zip(paths, self.targets, strict=True))
+
+    def _open(self) -> _C.Source:
+        native = _C.ImageFolder(self.root, self._options(), self._allow_empty)
+        self.classes = list(map(os.fsdecode, native.classes()))
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        return native
+
+
+class ImageShards(_Images):
+    """WebDataset's tar files, read at random. `pattern` is as in "train-{000..127}.tar" or
+    "train-*.tar", a folder, or a list of those."""
+
+    def __init__(
+        self,
+        pattern: PathLike | Iterable[PathLike],
+        transform: ImageTransform | None = None,
+        *,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_pixels: int = _MAX_PIXELS,
+    ) -> None:
+        self.paths = expand(pattern, ("*.tar",))
+        super().__init__(transform, on_error, max_pixels)
+
+    @functools.cached_property
+    def classes(self) -> list[str] | None:
+        """The names that `dlrt pack` left beside the shards, if it made them."""
+        path = self.paths[0].with_name(CLASSES_FILE)
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def _open(self) -> _C.Source:
+        return _C.ImageShards(self.paths, self._options())
