@@ -1,0 +1,113 @@
+import itertools
+import random
+
+import pytest
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+import dlrt
+from helpers import assert_same, restore, save
+from loading import assert_resumes_at_every_step, merged
+
+WORKERS = [dict(), dict(num_workers=2), dict(num_workers=2, persistent_workers=True)]
+
+
+def own_part(length):
+    info = get_worker_info()
+    return range(info.id, length, info.num_workers) if info else range(length)
+
+
+class Plain(IterableDataset):
+    def __iter__(self):
+        return ((index, random.random()) for index in own_part(9))
+
+
+class Remembering(IterableDataset):
+    def __init__(self):
+        self.next, self.passes, self.read = 0, 0, 0
+
+    def __iter__(self):
+        for index in own_part(9)[self.next :]:
+            self.next += 1
+            self.read += 1
+            yield index, self.passes + random.random()
+        self.next, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"next": self.next, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("options", WORKERS, ids=str)
+@pytest.mark.parametrize("size", [2, 3])
+def test_an_iterable_resumes_through_its_state_dict(options, size):
+    assert_resumes_at_every_step(lambda: dlrt.DataLoader(Remembering(), size, **options))
+
+
+def test_with_a_state_dict_nothing_is_read_twice():
+    first, second = (dlrt.DataLoader(Remembering(), 2) for _ in range(2))
+    list(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert len(list(second)) == 2
+    assert second.dataset.read == 3
+
+
+@pytest.mark.parametrize("options", WORKERS[:2], ids=str)
+def test_an_iterable_with_no_state_resumes_by_replay_and_says_what_that_costs(options):
+    with pytest.warns(UserWarning, match=r"reading \d+ samples again.*state_dict"):
+        assert_resumes_at_every_step(lambda: dlrt.DataLoader(Plain(), 2, **options))
+
+
+@pytest.mark.parametrize("options", [*WORKERS, dict(num_workers=3, drop_last=True)], ids=str)
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_an_iterables_batches_come_in_torchs_order(options):
+    ours, torchs = (
+        kind(Plain(), 2, **options) for kind in (dlrt.DataLoader, torch.utils.data.DataLoader)
+    )
+    expected = [x.tolist() for x, _ in torchs]
+    next(iter(ours))  # An unfinished epoch leaves nothing behind.
+    assert [x.tolist() for x, _ in ours] == expected
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_hugging_face_stream_resumes_exactly(workers):
+    import datasets
+
+    def make():
+        stream = datasets.Dataset.from_dict({"x": range(10)}).to_iterable_dataset(num_shards=4)
+        return dlrt.DataLoader(stream.map(lambda row: {"y": -row["x"]}), 3, num_workers=workers)
+
+    assert_resumes_at_every_step(make)
+
+
+def test_ranks_share_out_an_iterable_with_equal_steps():
+    def ranks(count, size, **options):
+        return [
+            dlrt.DataLoader(Plain(), size, rank=r, world_size=count, **options)
+            for r in range(count)
+        ]
+
+    assert merged(ranks(2, 2, pad=False)) == merged(ranks(1, 4))
+    assert [len(list(loader)) for loader in ranks(2, 2)] == [3, 3]
+
+
+def test_a_look_ahead_does_not_use_up_an_iterable():
+    looking, plain = (dlrt.DataLoader(Remembering(), 2) for _ in range(2))
+    batches = iter(looking)
+    for batch in plain:
+        assert_same([looking.peek(), next(batches)], [batch, batch])
+
+
+def test_the_workers_may_change_only_between_epochs(run):
+    loader, other = dlrt.DataLoader(Plain(), 2, num_workers=2), dlrt.DataLoader(Plain(), 2)
+    batches = iter(loader)
+    next(batches)
+    save(run / "inside", dict(loader=loader))
+    with pytest.raises(dlrt.CheckpointError, match="Change num_workers between epochs"):
+        restore(run / "inside", dict(loader=other))
+    list(batches)
+    save(run / "between", dict(loader=loader))
+    restore(run / "between", dict(loader=other))
+    assert (other.epoch, len(list(other))) == (1, 5)
