@@ -52,7 +52,7 @@ if(NOT JPEG_FOUND OR NOT PNG_FOUND)
   message(FATAL_ERROR "dlrt needs the headers of libjpeg-turbo and libpng. Run one of:\n"
                       "  sudo apt-get install libjpeg-dev libpng-dev\n"
                       "  sudo dnf install libjpeg-turbo-devel libpng-devel\n"
-                      "  conda install libjpeg-turbo libpng zlib\n")
+                      "Or set CMAKE_PREFIX_PATH to where they are, such as a conda environment.")
 endif()
 
 if(DLRT_TESTS)

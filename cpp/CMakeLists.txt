@@ -15,11 +15,17 @@ target_link_libraries(dlrt PRIVATE dlrt::httplib dlrt::fmt dlrt::json dlrt::xxha
                                    JPEG::JPEG PNG::PNG
                            PUBLIC dlrt::torch)
 
-# A wheel lies beside torch, wherever it is installed. Other libraries are sought where they were.
-set_target_properties(dlrt PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# A wheel lies beside torch, wherever it is installed. All else is sought where it was found.
+set(libraries ${JPEG_LIBRARIES} ${PNG_LIBRARIES})
 if(SKBUILD)
-  set_target_properties(dlrt PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+  set(rpath "$ORIGIN/../../torch/lib")
+else()
+  list(APPEND libraries "${torch_cpu_path}")
 endif()
+list(TRANSFORM libraries REPLACE "/[^/]*$" "")
+list(REMOVE_ITEM libraries ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
+list(APPEND rpath ${libraries})
+set_target_properties(dlrt PROPERTIES INSTALL_RPATH "${rpath}")
 install(TARGETS dlrt EXPORT dlrtTargets LIBRARY DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)
 

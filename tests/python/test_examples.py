@@ -2,11 +2,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from helpers import ROOT
+from loading import shared_data
 
 
 def dlrt_command(*args):
@@ -16,11 +16,15 @@ def dlrt_command(*args):
     return result.stdout
 
 
-def drilled_accuracy(kills, notices, script, *args):
+FULL = bool(os.environ.get("DLRT_FULL_DRILL"))  # The long form takes minutes for each example.
+COUNTS = (10, 5) if FULL else (1, 1)
+
+
+def drilled(measure, kills, notices, script, *args, launcher=()):
     counts = ["--kills", kills, "--notices", notices, "--seed", 0]
     command = [sys.executable, ROOT / "examples" / script, *args, "--checkpoints", "{dir}"]
-    output = dlrt_command("drill", *counts, "--", *command)
-    straight, interrupted = re.findall(r"accuracy ([\d.]+)%", output)
+    output = dlrt_command("drill", *counts, "--", *launcher, *command)
+    straight, interrupted = re.findall(rf"{measure} ([\d.]+)", output)
     assert straight == interrupted
     return float(straight)
 
@@ -29,16 +33,29 @@ def drilled_accuracy(kills, notices, script, *args):
     "options", ["--dtype fp32", "--dtype bf16", "--dtype fp16 --accumulate 3"], ids=str
 )
 def test_mnist_reaches_96_percent_under_a_drill(options):
-    """DLRT_FULL_DRILL=1 asks for the long form, which takes minutes for each precision."""
-    mnist = Path(os.environ.get("DLRT_TEST_DATA", "unset")) / "mnist"
-    if not mnist.is_dir():
-        pytest.skip("needs MNIST's idx files in $DLRT_TEST_DATA/mnist")
-    counts = (10, 5) if os.environ.get("DLRT_FULL_DRILL") else (1, 1)
-    assert drilled_accuracy(*counts, "mnist.py", mnist.resolve(), *options.split()) >= 96
+    assert drilled("accuracy", *COUNTS, "mnist.py", shared_data("mnist"), *options.split()) >= 96
+
+
+@pytest.fixture
+def changing_workers(tmp_path):
+    """A launcher that gives each start of a script another number of workers."""
+    script = 'echo >>"$0"; exec "$@" --workers $(($(wc -l <"$0") % 4))'
+    return "sh", "-c", script, tmp_path / "starts"
+
+
+def test_fine_tuning_learns_under_a_drill_while_the_workers_change(changing_workers):
+    options = [shared_data("flowers"), *([] if FULL else ["--size", 96, "--epochs", 2])]
+    assert drilled("accuracy", *COUNTS, "finetune.py", *options, launcher=changing_workers) >= 50
+
+
+def test_the_language_model_learns_under_a_drill_while_the_workers_change(changing_workers):
+    options = [shared_data("tinyshakespeare/input.txt"), *([] if FULL else ["--steps", 100])]
+    # Single letters' frequencies alone would give 3.3.
+    assert drilled("loss", *COUNTS, "language_model.py", *options, launcher=changing_workers) < 2.8
 
 
 def test_the_demo_learns_under_a_drill():
-    assert drilled_accuracy(0, 1, "digits.py") >= 96
+    assert drilled("accuracy", 0, 1, "digits.py") >= 96
 
 
 def test_the_checkpoint_benchmark_reports_every_peer_and_cleans_up(tmp_path):
@@ -47,3 +64,8 @@ def test_the_checkpoint_benchmark_reports_every_peer_and_cleans_up(tmp_path):
     for row in ("dlrt", "torch.save", "safetensors", "DCP save", "DCP async_save", "64 tensors"):
         assert re.search(rf"^{row} +\d", output, re.MULTILINE), output
     assert not any(tmp_path.iterdir())
+
+
+def test_the_loader_benchmark_reports_every_target():
+    output = dlrt_command("bench", "loader", "--seconds", 0.001, "--rounds", 1)
+    assert len(re.findall(r" target [\d.]+x: (met|MISSED)", output)) == 9, output

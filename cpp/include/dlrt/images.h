@@ -81,7 +81,7 @@ class Images : public Source {
 /// Unlike that, it leaves out hidden files and folders, and `__MACOSX`.
 class ImageFolder final : public Images {
  public:
-  explicit ImageFolder(std::filesystem::path root, const ImageOptions& options = {},
+  explicit ImageFolder(const std::filesystem::path& root, const ImageOptions& options = {},
                        bool allow_empty = false);
 
   int64_t size() const override { return std::ssize(files_); }

@@ -33,6 +33,7 @@ class SharedBlock {
 
   explicit SharedBlock(int owned) : descriptor(owned) {
     if (owned < 0) throw std::system_error(errno, std::generic_category(), "a worker's memory");
+    header_ = map(0, header_bytes);
   }
   SharedBlock(const SharedBlock&) = delete;
   SharedBlock& operator=(const SharedBlock&) = delete;
@@ -48,10 +49,8 @@ class SharedBlock {
     }
   }
 
-  Header& header() {
-    if (!header_) header_ = map(0, header_bytes);
-    return *reinterpret_cast<Header*>(header_.get());
-  }
+  /// Not to be touched before the first `reserve`.
+  Header& header() const { return *reinterpret_cast<Header*>(header_.get()); }
 
   std::byte* data() {
     if (data_.get_deleter().bytes != header().capacity)

@@ -47,7 +47,7 @@ void walk_folders(const fs::path& root, const std::string& relative, std::vector
 
 }  // namespace
 
-ImageFolder::ImageFolder(fs::path root, const ImageOptions& options, bool allow_empty)
+ImageFolder::ImageFolder(const fs::path& root, const ImageOptions& options, bool allow_empty)
     : Images(options), root_(fs::absolute(root)) {
   const Listing top = list_folder(root_);
   classes_ = top.folders;

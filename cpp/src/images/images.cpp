@@ -66,14 +66,17 @@ struct Images::Impl {
         // Never skipped: a disk that fails now and then would make the run unrepeatable.
         fail("cannot read {}: {}", images.name(index), error.what());
       } catch (const Error& error) {
-        const std::string problem =
-            fmt::format("cannot read {}: {}", images.name(index), error.what());
-        if (!options.skip_errors)
-          fail("{} To go on without such files, pass on_error=\"skip\".", problem);
-        if (attempt == attempts)
-          fail("{} Nor could {} others, picked at random.", problem, attempts - 1);
+        const auto problem = [&] {
+          return fmt::format("cannot read {}: {}", images.name(index), error.what());
+        };
+        if (!options.skip_errors) {
+          fail("{} To go on without such files, pass on_error=\"skip\".", problem());
+        }
+        if (attempt == attempts) {
+          fail("{} Nor could {} others, picked at random.", problem(), attempts - 1);
+        }
         const std::scoped_lock lock(mutex);
-        if (reported.insert(index).second) warn("{} Another image takes its place.", problem);
+        if (reported.insert(index).second) warn("{} Another image takes its place.", problem());
       }
       index = static_cast<int64_t>(derive(~sample.key, attempt) % images.size());
     }

@@ -97,7 +97,7 @@ def with_v2(folder: Path) -> Any:
 def through_spdl(dataset: Any, batch_size: int, threads: int) -> Iterator[Any]:
     from spdl.pipeline import PipelineBuilder
 
-    builder = PipelineBuilder().add_source(torch.randperm(len(dataset)).tolist())
+    builder: Any = PipelineBuilder().add_source(torch.randperm(len(dataset)).tolist())
     builder = builder.pipe(dataset.__getitem__, concurrency=threads).aggregate(batch_size)
     before = torch.get_num_threads()
     torch.set_num_threads(1)  # As in torch's workers.

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import multiprocessing
 import statistics
 import tempfile
 import time
@@ -120,6 +121,10 @@ def _bench_arrays(clock: _Clock, path: Path) -> None:
 
 
 def _bench_python(clock: _Clock) -> None:
+    # With no workers the two are close, and a shared host drifts, so they take turns more often.
+    clock = _Clock(
+        clock.seconds / 5, clock.rounds * (5 if clock.seconds >= 0.1 else 1), clock.cores
+    )
     for title, dataset, targets in [
         ("A Python dataset of 28 x 28 images", datasets.SmallImages(), {0: 0.95, 2: 1.2}),
         ("A Python dataset of tiny samples", datasets.TinySamples(), {0: 0.85, 2: 1.5}),
@@ -154,8 +159,13 @@ def _bench_memory(images: Path, scratch: Path, files: int) -> None:
     def growth(dataset: Any, epochs: int) -> list[float]:
         before, levels = anonymous_bytes(), []
         loader = dlrt.DataLoader(dataset, 16, True, num_workers=2, persistent_workers=True)
+
+        def added() -> int:
+            pids = ["self", *(child.pid for child in multiprocessing.active_children())]
+            return sum(anonymous_bytes(pid) - before for pid in pids)
+
         for _ in range(epochs):
-            levels.append(max(anonymous_bytes() - before for _ in loader) / 2**20)
+            levels.append(max(added() for _ in loader) / 2**20)
         return levels
 
     print(f"\n{'MiB that a loader adds':<44}{'epoch 1':>8}{'epoch 10':>10}{'10x the data':>14}")

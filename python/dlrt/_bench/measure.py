@@ -46,13 +46,15 @@ class Samples:
         return min(median for median in medians if median is not None)
 
 
-def _status_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def _status_bytes(field: str, process: object = "self") -> int:
+    return 1024 * int(
+        re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0]
+    )
 
 
-def anonymous_bytes() -> int:
+def anonymous_bytes(process: object = "self") -> int:
     """Resident memory, without the files that are mapped."""
-    return _status_bytes("RssAnon") + _status_bytes("RssShmem")
+    return _status_bytes("RssAnon", process) + _status_bytes("RssShmem", process)
 
 
 def peak_growth(work: Callable[[], object]) -> int:

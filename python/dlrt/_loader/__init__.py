@@ -58,6 +58,7 @@ class DataLoader(Native):
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
         in_order: bool = True,
         seed: int | None = None,
         device: torch.device | str | None = None,
@@ -66,6 +67,7 @@ class DataLoader(Native):
         world_size: int = 1,
     ) -> None:
         del in_order  # Batches always come in order, which a resume depends on.
+        del pin_memory_device  # As in torch, the current accelerator is the one.
         _check_order(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last, world_size)
         if not real("timeout", timeout) >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
@@ -98,13 +100,13 @@ class DataLoader(Native):
         job = Job(dataset, batched, self.collate_fn, worker_init_fn, options)
         source = native_source(job)
         order = batch_sampler if batch_sampler is not None else sampler
-        self._pipeline: Pipeline | None = None
+        self._reader: _C.DataLoader | Pipeline
         if (
             source is not None
             and order is None
             and not isinstance(dataset, torch.utils.data.Subset)
         ):
-            self._native = _C.DataLoader(source, options)
+            self._native = self._reader = _C.DataLoader(source, options)
             return
         plan: OwnOrder | SamplerOrder | Streams
         if isinstance(dataset, IterableDataset):
@@ -113,24 +115,20 @@ class DataLoader(Native):
             plan = OwnOrder(job)
         else:
             plan = SamplerOrder(order, options, gives_batches=batch_sampler is not None)
-        self._pipeline = Pipeline(
+        self._reader = Pipeline(
             job, plan, source, multiprocessing_context, timeout, bool(persistent_workers)
         )
-        self._native = self._pipeline.progress
+        self._native = self._reader.progress
 
     def __iter__(self) -> Iterator[Any]:
         """After an unfinished iteration, begins the next epoch; after a restore, goes on."""
-        if self._pipeline:
-            return self._pipeline.iterate()
-        return iter(functools.partial(self._native.next, self._native.start()), None)
+        if isinstance(self._reader, Pipeline):
+            return self._reader.iterate()
+        return iter(functools.partial(self._reader.next, self._reader.start()), None)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
         return self._reader.size()
-
-    @property
-    def _reader(self) -> Any:
-        return self._pipeline or self._native
 
     @property
     def epoch(self) -> int:

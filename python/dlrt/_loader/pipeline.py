@@ -122,7 +122,7 @@ class Pipeline:
         return self._delivery.pins() or self._job.options.device.type != "cpu"
 
     def _sent_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """For an accelerator, each batch is on its way before the one ahead of it is handed over."""
+        """For an accelerator, each batch is sent before the one ahead of it is handed over."""
         if not self._delivery.feeds():
             yield from map(self._send, steps) if self._moves() else steps
             return

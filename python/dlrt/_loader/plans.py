@@ -1,6 +1,7 @@
 """Which indices make each batch: by dlrt's own order, or by a user's sampler."""
 
 import collections
+import contextlib
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sized
@@ -9,6 +10,7 @@ from typing import Any, cast
 from torch.utils.data import Sampler
 
 from dlrt import _C
+from dlrt._errors import CheckpointError
 from dlrt._loader.job import Job, Pool, Step, share
 from dlrt._loader.readers import Task
 from dlrt._loader.seeding import Seeder
@@ -83,8 +85,9 @@ class SamplerOrder:
         self._seeder = Seeder()
         self._at_start: dict[str, Any] = {}
         self._last: Any = None
-        """The last index or batch of indices that was handed over, or else its fingerprint."""
+        """The last index, or batch of indices, that was handed over."""
         self._last_fingerprint: int | None = None
+        """In its place, after a restore."""
 
     def progress(self) -> _C.Progress:
         return _C.Progress(self._options.seed, self._save, self._load, self._mismatches)
@@ -104,7 +107,6 @@ class SamplerOrder:
         try:
             return next(self.steps(cursor, pool), None)
         finally:
-            # A look at the next epoch goes on from where this one's draws have left the sampler.
             self._at_start = before[0]
             self._write(before[1])
 
@@ -124,7 +126,12 @@ class SamplerOrder:
         return parts
 
     def _read(self) -> dict[str, Any]:
-        return {name: tree.copied(part.get()) for name, part in self._parts().items()}
+        state = {}
+        for name, part in self._parts().items():
+            # What cannot be stored must not stop a run. A resume notices if it mattered.
+            with contextlib.suppress(AttributeError, TypeError, CheckpointError):
+                state[name] = tree.copied(part.get())
+        return state
 
     def _write(self, saved: dict[str, Any]) -> None:
         for name, part in self._parts().items():
@@ -147,7 +154,7 @@ class SamplerOrder:
             self._write(self._at_start)
 
     def _mismatches(self, saved: Any, inside: bool) -> list[str]:
-        if inside and saved.get("sampler", {None: None}).keys() != self._parts().keys():
+        if inside and ("sampler" not in saved or saved["sampler"].keys() - self._parts().keys()):
             return ["It stopped inside an epoch, and the sampler has changed since."]
         return []
 

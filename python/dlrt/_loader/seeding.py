@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import random
 import struct
 from typing import Any
@@ -18,25 +19,28 @@ def _offset(owner: object, content: bytes) -> int:
     return ctypes.string_at(id(owner), type(owner).__basicsize__).index(content)
 
 
-def _addresses(numpy: Any, python: random.Random) -> list[int]:
-    """Where the generators keep their state. That is private, so it is found by giving spare ones
-    a known state and looking for it. Raises ValueError if it is not as expected."""
+@functools.cache
+def _offsets() -> tuple[int, int]:
+    """Where NumPy's generator keeps its Gaussian, and Python's its state. That is private, so it is
+    found by giving spare ones a known state. Raises ValueError if it is not as expected."""
     words, position = array.array("I", _WORDS).tobytes(), struct.pack("i", _POSITION)
-    spare_numpy: Any = np.random.RandomState()
-    spare_numpy.set_state(("MT19937", _WORDS, _POSITION, 1, _GAUSSIAN))
-    twister = ctypes.string_at(spare_numpy._bit_generator.ctypes.state_address, len(words) + 4)
-    gaussian = _offset(spare_numpy, struct.pack("d", _GAUSSIAN)) - 8
-    is_cached = ctypes.c_int.from_address(id(spare_numpy) + gaussian).value
-    if twister != words + position or is_cached != 1:
+    numpy: Any = np.random.RandomState()
+    numpy.set_state(("MT19937", _WORDS, _POSITION, 1, _GAUSSIAN))
+    twister = ctypes.string_at(numpy._bit_generator.ctypes.state_address, len(words) + 4)
+    gaussian = _offset(numpy, struct.pack("d", _GAUSSIAN)) - 8
+    if twister != words + position or ctypes.c_int.from_address(id(numpy) + gaussian).value != 1:
         raise ValueError("NumPy's layout is unknown")
+    python = random.Random()
+    python.setstate((3, (*_WORDS, _POSITION), None))
+    return gaussian, _offset(python, position + words)
+
+
+def _addresses(numpy: Any, python: random.Random) -> list[int]:
     if type(numpy._bit_generator) is not np.random.MT19937:
         raise ValueError("the program has given NumPy another generator")
-
-    spare_python = random.Random()
-    spare_python.setstate((3, (*_WORDS, _POSITION), None))
-    in_python = id(python) + _offset(spare_python, position + words)
-    in_numpy = numpy._bit_generator.ctypes.state_address
-    return [in_numpy, in_numpy + len(words), id(numpy) + gaussian, in_python + 4, in_python]
+    gaussian, state = _offsets()
+    words, position = numpy._bit_generator.ctypes.state_address, id(python) + state
+    return [words, words + 4 * len(_WORDS), id(numpy) + gaussian, position + 4, position]
 
 
 def _seed_slowly(key: int) -> None:

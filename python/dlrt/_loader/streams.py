@@ -1,6 +1,7 @@
 """An IterableDataset: each worker has a stream of its own, and their batches come in turn."""
 
 import collections
+import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from dlrt import _C
+from dlrt._errors import CheckpointError
 from dlrt._loader.job import Job, Pool, Step, share
 from dlrt._loader.readers import COLLATE_KEY, collate, locate
 from dlrt._loader.seeding import Seeder
@@ -29,10 +31,6 @@ class Opening(NamedTuple):
     seed: int
     epoch: int
     place: Place
-
-
-def has_state(dataset: object) -> bool:
-    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
 
 
 class StreamReader:
@@ -69,16 +67,14 @@ class StreamReader:
         self._keys = _C.Order(1, _C.derive(opening.seed, lane), opening.epoch, False)
         # The same in every worker, so that they can agree on an order before they split it.
         self._seeder.seed(_C.Order(1, opening.seed, opening.epoch, False).key_at(-1))
-        if (
-            place.state is not None
-            and has_state(dataset)
-            and (place.taken or place.state is not self._state)
-        ):
+        has_state = place.state is not None and hasattr(dataset, "load_state_dict")
+        # Between epochs, a dataset that has not moved since it gave the state has no need of it.
+        if has_state and (place.taken or place.state is not self._state):
             dataset.load_state_dict(tree.decode(tree.copied(place.state)))
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(opening.epoch)
         self._samples = iter(dataset)
-        if has_state(dataset):
+        if has_state:
             self._taken = place.taken
         while self._taken < place.taken and not self._ended:
             self._take(1)
@@ -95,8 +91,11 @@ class StreamReader:
         return group
 
     def _state_now(self) -> Any:
-        if has_state(self._job.dataset):
-            self._state = tree.copied(tree.encode(self._job.dataset.state_dict(), "dataset"))
+        dataset, self._state = self._job.dataset, None
+        if hasattr(dataset, "load_state_dict"):
+            # A state that takes arguments, or cannot be stored, leaves a resume to replay.
+            with contextlib.suppress(AttributeError, TypeError, CheckpointError):
+                self._state = tree.copied(tree.encode(dataset.state_dict(), "dataset"))
         return self._state
 
 
@@ -107,6 +106,7 @@ class Streams:
         """Whether one epoch's copies of the dataset are also the next one's."""
         self._places = (Place(),) * max(job.options.num_workers, 1)
         self._turn = 0
+        self._epoch: int | None = None
 
     def progress(self) -> _C.Progress:
         return _C.Progress(self._job.options.seed, self._save, self._load, self._mismatches)
@@ -114,19 +114,23 @@ class Streams:
     def size(self) -> int:
         return self._job.options.batch_count(len(self._job.dataset))
 
-    def commit(self, mark: tuple[tuple[Place, ...], int]) -> None:
-        self._places, self._turn = mark
+    def commit(self, mark: tuple[tuple[Place, ...], int, int]) -> None:
+        self._places, self._turn, self._epoch = mark
 
     def first_step(self, cursor: _C.Cursor, pool: Pool) -> Step | None:
         return next((step for step in self.steps(cursor, pool) if step.has_batch), None)
 
     def steps(self, cursor: _C.Cursor, pool: Pool) -> Iterator[Step]:
-        places, turn = (list(self._places), self._turn) if cursor.position else (self._fresh(), 0)
-        if cursor.position and not has_state(self._job.dataset):
+        places, turn = list(self._places), self._turn
+        if cursor.position == 0:
+            places, turn = self._fresh(), 0
+            if cursor.epoch == self._epoch:  # The state at an epoch's end cannot begin it again.
+                places = [Place()] * len(places)
+        if replayed := sum(p.taken for p in places if p.state is None and not p.ended):
             warnings.warn(
-                f"the loader resumes by reading {cursor.position} samples again, which takes as "
-                "long as it did before. To avoid that, give the dataset state_dict() and "
-                "load_state_dict().",
+                f"the loader resumes by reading {replayed} samples again, which takes as long as "
+                "it did before. To avoid that, give the dataset a state_dict() of tensors and "
+                "plain values, and load_state_dict().",
                 stacklevel=2,
             )
         in_turn = (*range(turn, len(places)), *range(turn))
@@ -141,7 +145,7 @@ class Streams:
             if not places[lane].ended:
                 pool.submit(lane, None)
                 lanes.append(lane)
-            mark = tuple(places), (lane + 1) % len(places)
+            mark = tuple(places), (lane + 1) % len(places), cursor.epoch
             yield Step(sum(place.taken for place in places), samples, mark, batch, samples > 0)
 
     def _fresh(self) -> list[Place]:
@@ -155,15 +159,13 @@ class Streams:
         places = [Place(*place) for place in tree.copied(saved.get("places", []))]
         fits = len(places) == len(self._places)
         self._places = tuple(places) if fits else (Place(),) * len(self._places)
-        self._turn = saved["turn"] if fits else 0
+        self._turn, self._epoch = saved["turn"] if fits else 0, None
 
     def _mismatches(self, saved: Any, inside: bool) -> list[str]:
-        places = [Place(*place) for place in saved.get("places", [])]
+        places = saved.get("places", [])
         if inside and len(places) != len(self._places):
             return [
                 f"It stopped inside an epoch with {len(places)} stream(s), one for each worker, "
                 f"and now has {len(self._places)}. Change num_workers between epochs."
             ]
-        if has_state(self._job.dataset) and any(p.taken and p.state is None for p in places):
-            return ["It stopped inside an epoch, when the dataset had no state_dict()."]
         return []

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import multiprocessing
 import pickle
 import random
@@ -105,6 +106,7 @@ def _stack(batch: Any, **_: object) -> torch.Tensor:
 
 def serve(start: Start, tasks: Connection, memory: Connection) -> None:
     _C.shield_worker(start.parent, False)
+    gc.freeze()  # What came with the fork is the parent's to clean up, and is not copied by a scan.
     sender = _C.Sender(memory.fileno())
     reader, is_open = None, True
     with contextlib.suppress(EOFError):

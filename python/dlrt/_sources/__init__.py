@@ -1,20 +1,15 @@
 """Datasets that C++ reads. `dlrt.data` is their public home."""
 
-import glob
-import os
-import re
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from dlrt import _C
 from dlrt._checks import whole
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from dlrt._sources.patterns import PathLike, expand
 
 
 class Source(torch.utils.data.Dataset[Any]):
@@ -56,8 +51,6 @@ class Source(torch.utils.data.Dataset[Any]):
 
 class Tensors(Source):
     """Sample `i` is row `i` of each tensor or NumPy array. Contiguous ones are not copied."""
-
-    __module__ = "dlrt.data"
 
     def __init__(self, *tensors: Any) -> None:
         native = self._native = _C.Tensors([_as_tensor(tensor) for tensor in tensors])
@@ -101,35 +94,3 @@ class Tokens(Source):
         if not isinstance(dtype, torch.dtype | None):
             dtype = torch.from_numpy(np.empty(0, dtype)).dtype
         return _C.Tokens(self.paths, self.length, dtype)
-
-
-def expand(given: PathLike | Iterable[PathLike], in_folder: tuple[str, ...]) -> list[Path]:
-    """The files meant by paths, folders, globs and braces such as {000..127} and {a,b}."""
-    found: list[Path] = []
-    for item in [given] if isinstance(given, str | os.PathLike) else given:
-        if "://" in (text := os.fspath(item)) or text.startswith("pipe:"):
-            raise ValueError(f"{text} is not a local path. Copy the files here, or mount them.")
-        for path in _without_braces(Path(text).expanduser().absolute()):
-            if path.is_dir():
-                patterns = [f"{glob.escape(str(path))}/{suffix}" for suffix in in_folder]
-            else:
-                patterns = [glob.escape(str(path)) if path.exists() else str(path)]
-            matches = sorted(name for pattern in patterns for name in glob.glob(pattern))  # noqa: PTH207
-            if not matches:
-                raise FileNotFoundError(f"no file matches {' or '.join(patterns)}")
-            found += map(Path, matches)
-    return found
-
-
-def _without_braces(path: Path) -> Iterable[Path]:
-    match = re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", str(path))
-    if match is None or path.exists():
-        yield path
-        return
-    first, last, listed = match.groups()
-    numbers = range(int(first), int(last) + 1) if listed is None else ()
-    width = len(first) if listed is None else 0
-    for choice in listed.split(",") if listed else (f"{n:0{width}}" for n in numbers):
-        yield from _without_braces(
-            Path(str(path)[: match.start()] + choice + str(path)[match.end() :])
-        )

@@ -10,7 +10,8 @@ import torch
 
 from dlrt import _C
 from dlrt._checks import real, whole
-from dlrt._sources import PathLike, Source, expand
+from dlrt._sources import Source
+from dlrt._sources.patterns import PathLike, expand
 
 CLASSES_FILE = "classes.json"
 _MAX_PIXELS = 178_956_970  # Pillow's limit.
@@ -112,7 +113,7 @@ class _Images(Source):
         return list(map(self._native.label, range(len(self))))
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        """With no transform, the whole image as uint8. A random one draws from torch's generator."""
+        """With no transform, the whole image as uint8. A random one uses torch's generator."""
         if self._transform is None:
             return self._native.whole(self._checked(index), self._checked(index))
         is_random = self._transform.resize is None

@@ -9,7 +9,6 @@ import torch
 
 from dlrt._state.adapter import Adapter
 
-
 KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 

@@ -111,3 +111,26 @@ def test_the_workers_may_change_only_between_epochs(run):
     save(run / "between", dict(loader=loader))
     restore(run / "between", dict(loader=other))
     assert (other.epoch, len(list(other))) == (1, 5)
+
+
+def test_a_state_that_cannot_be_stored_leaves_the_resume_to_replay():
+    class Opaque(Plain):
+        def state_dict(self):
+            return {"file": object()}
+
+        def load_state_dict(self, state):
+            raise AssertionError
+
+    with pytest.warns(UserWarning, match="samples again"):
+        assert_resumes_at_every_step(lambda: dlrt.DataLoader(Opaque(), 4))
+
+
+@pytest.mark.parametrize("options", WORKERS, ids=str)
+def test_a_hugging_face_stream_can_run_the_same_epoch_again(options):
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"x": range(6)}).to_iterable_dataset(num_shards=2)
+    loader = dlrt.DataLoader(stream, 3, **options)
+    for _ in range(2):
+        loader.set_epoch(0)
+        assert len(list(loader)) == 2

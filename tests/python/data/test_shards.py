@@ -71,6 +71,7 @@ def test_shards_as_gnu_tar_writes_them(tmp_path, form):
 
 
 def test_patterns_name_shards_in_order(tmp_path):
+    (tmp_path := tmp_path / "data [v1] {a,b}").mkdir()
     for i in range(8, 12):
         tar(tmp_path / f"s-{i:03}.tar", {"x.jpg": JPEG, "x.cls": b"%d" % i})
     for pattern in ["s-{008..011}.tar", "s-*", "", "s-{008,009,01?}.tar"]:

@@ -144,7 +144,8 @@ if __name__ == "__main__":
     run, kind, context = sys.argv[1:]
     options = dict(num_workers=2, multiprocessing_context=context, persistent_workers=True)
     if kind == "torch":
-        loader = torch.utils.data.DataLoader(range(10**6), worker_init_fn=dlrt.shield_worker, **options)
+        options["worker_init_fn"] = dlrt.shield_worker
+        loader = torch.utils.data.DataLoader(range(10**6), **options)
     else:
         loader = dlrt.DataLoader(range(10**6), **options)
     watcher = dlrt.SpotWatcher(signals=[2, 15])
@@ -180,7 +181,7 @@ def training(tmp_path, *arguments):
     ("kind", "context", "number"),
     [
         ("dlrt", "fork", signal.SIGTERM),
-        ("dlrt", "fork", signal.SIGINT),
+        ("dlrt", "forkserver", signal.SIGINT),
         ("torch", "fork", signal.SIGTERM),
     ],
 )

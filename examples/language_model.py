@@ -1,0 +1,91 @@
+"""Trains a small transformer on a text file's bytes. Stop it in any way, and run it again."""
+
+import argparse
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import dlrt
+
+CONTEXT, WIDTH = 64, 96
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(256, WIDTH)
+        self.places = nn.Parameter(torch.randn(CONTEXT, WIDTH))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.05, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        length = tokens.shape[1]
+        mask = nn.Transformer.generate_square_subsequent_mask(length, tokens.device)
+        x = self.tokens(tokens) + self.places[:length]
+        for layer in self.layers:
+            x = layer(x, mask, is_causal=True)
+        logits: torch.Tensor = self.head(x)
+        return logits
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("text", metavar="TEXT")
+parser.add_argument("--checkpoints", default="runs/language_model")
+parser.add_argument("--steps", type=int, default=2000)
+parser.add_argument("--workers", type=int, default=1, help="may change between restarts")
+args = parser.parse_args()
+
+world = dlrt.init()
+torch.manual_seed(0)
+torch.use_deterministic_algorithms(True)
+
+try:
+    windows = dlrt.data.Tokens(args.text, CONTEXT, dtype=torch.uint8)  # Each byte is a token.
+except (OSError, RuntimeError, ValueError) as error:
+    raise SystemExit(error) from None
+loader = dlrt.DataLoader(windows, 16, shuffle=True, num_workers=args.workers, device=world.device)
+
+model = Transformer().to(world.device)
+optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+amp = dlrt.MixedPrecision(model, optimizer, scheduler=scheduler, clip_norm=1.0)
+recent_loss = torch.zeros((), device=world.device)
+checkpoints = dlrt.CheckpointManager(
+    args.checkpoints,
+    dict(
+        model=model,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        amp=amp,
+        loader=loader,
+        loss=recent_loss,
+    ),
+    every_steps=25,
+    max_steps=args.steps,
+    watcher=dlrt.SpotWatcher(),
+)
+
+with checkpoints, tqdm(total=args.steps, initial=checkpoints.restore(), disable=None) as bar:
+    while not checkpoints.done:
+        for x, y in loader:
+            with amp.autocast():
+                loss = nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
+            amp.backward(loss)
+            recent_loss.lerp_(loss.detach(), max(0.1, 1 / (checkpoints.current_step + 1)))
+            checkpoints.step()
+            bar.update()
+            if checkpoints.done:
+                break
+
+model.eval()
+text = torch.tensor([[ord("\n")]], device=world.device)
+with torch.no_grad():
+    for _ in range(200):
+        chances = model(text[:, -CONTEXT:])[:, -1].softmax(dim=1).cpu()
+        text = torch.cat([text, torch.multinomial(chances, 1).to(world.device)], dim=1)
+print(bytes(text[0].tolist()).decode(errors="replace"))
+print(f"\nloss {recent_loss:.3f} nats a byte, over the last steps")
