@@ -116,3 +116,4 @@ def serve(start: Start, tasks: Connection, memory: Connection) -> None:
                 is_open = sender.send(*parcels.pack(reader.read(pickle.loads(message))))
             except Exception as error:
                 is_open = sender.send(*parcels.pack(Failure.of(error, start.lane)))
+    gc.unfreeze()  # Or a spawned worker's libraries would report leaks as it exits.
