@@ -21,6 +21,12 @@ def _at_least(least: int) -> Callable[[str], int]:
     return count
 
 
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 3600:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 3600, not {text}")
+    return float(text)
+
+
 def _directory(text: str) -> Path:
     if not Path(text).is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a directory")
@@ -78,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     checkpoint = subjects.add_parser("checkpoint", help="saving and restoring a model and AdamW")
     loader = subjects.add_parser("loader", help="images, tensors, tokens and Python datasets")
     loader.add_argument("--images", type=_directory, help="a folder of classes; default: made up")
-    loader.add_argument("--seconds", type=float, default=1.5, help="for each timing; default: 1.5")
+    loader.add_argument("--seconds", type=_seconds, default=1.5, help="a timing; default: 1.5")
     loader.add_argument("--rounds", type=_at_least(1), default=5, help="default: 5")
     device = subjects.add_parser("device", help="saving from a GPU, and feeding one")
     device.add_argument("--device", type=_device, default="cuda", help="default: cuda")

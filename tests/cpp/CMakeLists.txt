@@ -5,8 +5,14 @@ target_link_libraries(dlrt_tests PRIVATE dlrt dlrt::fmt dlrt::json JPEG::JPEG PN
                                          GTest::gmock_main)
 target_compile_options(dlrt_tests PRIVATE -O0)
 
+set(left_out "*Fork*")
+if(DLRT_SANITIZE)
+  # It only repeats the other PowerCut test's scenario, and would take most of the time.
+  string(APPEND left_out ":PowerCut.EverySyncIsNeeded")
+endif()
+
 # The tests that fork get a process in which no other test has started a thread.
-add_test(NAME cpp COMMAND dlrt_tests --gtest_brief=1 --gtest_filter=-*Fork*)
+add_test(NAME cpp COMMAND dlrt_tests --gtest_brief=1 --gtest_filter=-${left_out})
 add_test(NAME cpp_forking COMMAND dlrt_tests --gtest_brief=1 --gtest_filter=*Fork*)
 set_tests_properties(cpp cpp_forking PROPERTIES TIMEOUT 600
                      ENVIRONMENT "AWS_EC2_METADATA_DISABLED=true")

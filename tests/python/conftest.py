@@ -38,3 +38,8 @@ def server():
 def watcher(server):
     with dlrt.SpotWatcher(endpoint=server.endpoint, interval=0.01) as spot:
         yield spot
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest go first, so that no core is left waiting for them at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_examples.py", "test_drill.py"))

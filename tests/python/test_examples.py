@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import subprocess
@@ -29,8 +30,13 @@ def drilled(measure, kills, notices, script, *args, launcher=()):
     return float(straight)
 
 
+long_form = functools.partial(
+    pytest.param, marks=pytest.mark.skipif(not FULL, reason="set DLRT_FULL_DRILL=1")
+)
+
+
 @pytest.mark.parametrize(
-    "options", ["--dtype fp32", "--dtype bf16", "--dtype fp16 --accumulate 3"], ids=str
+    "options", [long_form("--dtype fp32"), long_form("--dtype bf16"), "--dtype fp16 --accumulate 3"]
 )
 def test_mnist_reaches_96_percent_under_a_drill(options):
     assert drilled("accuracy", *COUNTS, "mnist.py", shared_data("mnist"), *options.split()) >= 96
@@ -45,13 +51,15 @@ def changing_workers(tmp_path):
 
 def test_fine_tuning_learns_under_a_drill_while_the_workers_change(changing_workers):
     options = [shared_data("flowers"), *([] if FULL else ["--size", 96, "--epochs", 2])]
-    assert drilled("accuracy", *COUNTS, "finetune.py", *options, launcher=changing_workers) >= 50
+    counts = COUNTS if FULL else (1, 0)  # Each start takes seconds to import timm.
+    assert drilled("accuracy", *counts, "finetune.py", *options, launcher=changing_workers) >= 50
 
 
 def test_the_language_model_learns_under_a_drill_while_the_workers_change(changing_workers):
     options = [shared_data("tinyshakespeare/input.txt"), *([] if FULL else ["--steps", 100])]
     # Single letters' frequencies alone would give 3.3.
-    assert drilled("loss", *COUNTS, "language_model.py", *options, launcher=changing_workers) < 2.8
+    counts = COUNTS if FULL else (0, 1)
+    assert drilled("loss", *counts, "language_model.py", *options, launcher=changing_workers) < 2.8
 
 
 def test_the_demo_learns_under_a_drill():

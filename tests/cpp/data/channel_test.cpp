@@ -9,8 +9,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// Too small for torch to use OpenMP, which TSan cannot follow.
 Parcel parcel_of(int64_t number) {
-  const at::Tensor grid = at::arange(6 * (number % 5) * 2000).view({-1, 6}).add(number);
+  const at::Tensor grid = at::arange(6 * (number % 5) * 1000).view({-1, 6}).add(number);
   return {std::string(number, 'x'),
           {grid.t(), grid.slice(1, 0, 6, 2), at::arange(number).to(at::kByte)}};
 }
