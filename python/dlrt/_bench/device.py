@@ -13,7 +13,7 @@ import torch
 
 import dlrt
 from dlrt._bench.measure import Samples, make_cold, verdict
-from dlrt._bench.peers import dcp
+from dlrt._bench.peers import dcp, state_dicts
 from dlrt._bench.workload import Workload
 
 _DCP, _CACHED_DCP = "DCP async_save", "DCP async_save, cached staging"
@@ -73,8 +73,7 @@ def _bench_saves(device: torch.device, scratch: Path, mib: int, rounds: int) -> 
         saves = []
 
         def save() -> None:
-            state = {name: value.state_dict() for name, value in work.state().items()}
-            saves.append(dcp.async_save(state, storage_writer=writer))
+            saves.append(dcp.async_save(state_dicts(work), storage_writer=writer))
 
         stall = timed(save)
         saves[0].result()

@@ -23,12 +23,12 @@ class Peer:
     load: Callable[[Workload, torch.optim.Optimizer, Path], None] | None
 
 
-def _state_dicts(work: Workload) -> dict[str, Any]:
+def state_dicts(work: Workload) -> dict[str, Any]:
     return {name: value.state_dict() for name, value in work.state().items()}
 
 
 def _torch_save(work: Workload, directory: Path) -> None:
-    torch.save(_state_dicts(work), directory / "state.pt")
+    torch.save(state_dicts(work), directory / "state.pt")
     make_durable(directory)
 
 
@@ -61,18 +61,18 @@ def _safetensors_load(work: Workload, optimizer: torch.optim.Optimizer, director
 
 
 def _dcp_save(work: Workload, directory: Path) -> None:
-    dcp.save(_state_dicts(work), storage_writer=dcp.FileSystemWriter(directory, sync_files=True))
+    dcp.save(state_dicts(work), storage_writer=dcp.FileSystemWriter(directory, sync_files=True))
 
 
 def _dcp_async_save(work: Workload, directory: Path) -> Callable[[], object]:
     writer = dcp.FileSystemWriter(directory, sync_files=True)
-    wait: Callable[[], object] = dcp.async_save(_state_dicts(work), storage_writer=writer).result
+    wait: Callable[[], object] = dcp.async_save(state_dicts(work), storage_writer=writer).result
     return wait
 
 
 def _dcp_load(work: Workload, _: torch.optim.Optimizer, directory: Path) -> None:
     # DCP loads in place, so it is given the optimizer whose state already exists.
-    dcp.load(_state_dicts(work), checkpoint_id=directory)
+    dcp.load(state_dicts(work), checkpoint_id=directory)
 
 
 def peers() -> list[Peer]:

@@ -31,6 +31,7 @@ class Pipeline:
         self._context, self._timeout = context, timeout
         self._keeps_pool = persistent or job.options.num_workers == 0
         self._delivery = _C.Delivery(job.options)
+        self._method = "pin_memory" if job.options.device.type == "cpu" else "to"
         self._pool: Pool | None = None
         self._peeks = 0
         self.progress = plan.progress()
@@ -43,9 +44,8 @@ class Pipeline:
 
     def peek(self) -> Any:
         self._delivery.connect()
-        self._peeks += (
-            1  # The plan has one sampler, so a running iteration must find its place again.
-        )
+        # The plan has one sampler, so a running iteration must find its place again.
+        self._peeks += 1
         cursor = self.progress.upcoming()
         # A look would use up an iterable, unless it is another process that looks.
         pool = self._processes(cursor) if isinstance(self._plan, Streams) else self._inline()
@@ -119,7 +119,7 @@ class Pipeline:
         return Processes(self._job, self._context, self._delivery, cursor, self._timeout)
 
     def _moves(self) -> bool:
-        return self._delivery.pins() or self._job.options.device.type != "cpu"
+        return self._delivery.pins() or self._method == "to"
 
     def _sent_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
         """For an accelerator, each batch is sent before the one ahead of it is handed over."""
@@ -141,18 +141,15 @@ class Pipeline:
         if not self._moves():
             return step
         tensors: list[torch.Tensor] = []
-        parcels.rebuild(step.batch, tensors.append, self._method(), lambda item: item)
+        parcels.rebuild(step.batch, tensors.append, self._method, lambda item: item)
         return step._replace(batch=(step.batch, self._delivery.send(tensors)))
 
-    def _method(self) -> str:
-        return "pin_memory" if self._job.options.device.type == "cpu" else "to"
-
     def _move(self, item: Any) -> Any:
-        return item.to(self._job.options.device) if self._method() == "to" else item.pin_memory()
+        return item.to(self._job.options.device) if self._method == "to" else item.pin_memory()
 
     def _receive(self, batch: Any) -> Any:
         if self._moves():
             host, upload = batch
             arrived = iter(self._delivery.receive(upload))
-            batch = parcels.rebuild(host, lambda _: next(arrived), self._method(), self._move)
+            batch = parcels.rebuild(host, lambda _: next(arrived), self._method, self._move)
         return batch if self._source is None else self._source.finish(batch)

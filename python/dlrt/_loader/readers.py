@@ -46,6 +46,8 @@ def native_source(job: Job) -> _C.Source | None:
 
 
 def collate(job: Job, samples: Any) -> Any:
+    if not job.batched:
+        return job.collate_fn(samples[0])
     if job.collate_fn is default_collate and type(samples) is list:
         return _C.collate(samples, default_collate)
     return job.collate_fn(samples)
@@ -76,9 +78,7 @@ class IndexReader:
                 else:
                     self._seeder.fetch(dataset, indices, order, task.begin, samples)
                 self._seeder.seed(_C.derive(order.key_at(task.begin), COLLATE_KEY))
-                if self._job.batched:
-                    return collate(self._job, samples)
-                return self._job.collate_fn(samples[0])
+                return collate(self._job, samples)
         except Exception as error:
             if not read_many and len(samples) < len(indices):
                 locate(error, f"dataset[{task.indices[len(samples)]!r}]")

@@ -53,9 +53,7 @@ class StreamReader:
                     return place._replace(taken=first), 0, None
                 begin, samples = own
                 self._seeder.seed(_C.derive(self._keys.key_at(first + begin), COLLATE_KEY))
-                if self._job.batched:
-                    return place, len(samples), collate(self._job, samples)
-                return place, 1, self._job.collate_fn(samples[0])
+                return place, len(samples), collate(self._job, samples)
         except Exception as error:
             locate(error, f"the iterable, after {self._taken} of its samples")
             raise
