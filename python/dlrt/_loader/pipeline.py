@@ -141,7 +141,12 @@ class Pipeline:
         if not self._moves():
             return step
         tensors: list[torch.Tensor] = []
-        parcels.rebuild(step.batch, tensors.append, self._method, lambda item: item)
+
+        def collect(tensor: torch.Tensor) -> torch.Tensor:
+            tensors.append(tensor)
+            return tensor  # A mapping's copy may share its content, so this walk must change none.
+
+        parcels.rebuild(step.batch, collect, self._method, lambda item: item)
         return step._replace(batch=(step.batch, self._delivery.send(tensors)))
 
     def _move(self, item: Any) -> Any:

@@ -266,3 +266,27 @@ def test_arguments_that_conflict_are_named(options, message):
 def test_what_is_no_dataset_is_named():
     with pytest.raises(TypeError, match="a generator is no dataset"):
         dlrt.DataLoader(i for i in range(3))
+
+
+def test_a_mapping_whose_copies_share_their_content_reaches_the_device_whole():
+    class Wrapper(collections.abc.MutableMapping):
+        def __init__(self, samples):
+            self.inner = {"x": torch.tensor(samples)}
+
+        def __getitem__(self, key):
+            return self.inner[key]
+
+        def __setitem__(self, key, value):
+            self.inner[key] = value
+
+        def __delitem__(self, key):
+            del self.inner[key]
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        def __len__(self):
+            return len(self.inner)
+
+    (batch,) = dlrt.DataLoader(range(3), 3, collate_fn=Wrapper, device="meta")
+    assert (batch["x"].device.type, batch["x"].shape) == ("meta", (3,))
