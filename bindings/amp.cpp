@@ -32,17 +32,25 @@ void bind_amp(py::module_& module) {
            })
       .def("set_schedule", &GradScaler::set_schedule);
 
+  py::class_<Parallelism>(module, "Parallelism")
+      .def(py::init([](int64_t size, decltype(Parallelism::sum) sum,
+                       decltype(Parallelism::set_sync) set_sync,
+                       decltype(Parallelism::synced) synced, decltype(Parallelism::shards) shards) {
+        return Parallelism{size, std::move(sum), std::move(set_sync), std::move(synced),
+                           std::move(shards)};
+      }));
+
   using Options = MixedPrecisionOptions;
   py::class_<MixedPrecision, Stateful, std::shared_ptr<MixedPrecision>>(module, "MixedPrecision")
       .def(py::init([](std::vector<OptimizerRef> optimizers, std::optional<c10::ScalarType> dtype,
                        bool native_bf16, int64_t accumulate, std::optional<double> clip_norm,
                        decltype(Options::scheduler) scheduler,
                        decltype(Options::named_parameters) named_parameters,
-                       decltype(Options::statistics) statistics) {
+                       decltype(Options::statistics) statistics, Parallelism parallelism) {
         return std::make_shared<MixedPrecision>(
             std::move(optimizers),
             Options{dtype, native_bf16, accumulate, clip_norm, std::move(scheduler),
-                    std::move(named_parameters), std::move(statistics)});
+                    std::move(named_parameters), std::move(statistics), std::move(parallelism)});
       }))
       .def("dtype", &MixedPrecision::dtype)
       .def("device", &MixedPrecision::device)

@@ -22,7 +22,7 @@ void bind_checkpoint(py::module_& module) {
                        std::optional<double> every_seconds, Count max_steps, Count keep_last,
                        Count keep_every, std::optional<Best> keep_best,
                        std::shared_ptr<StopSignal> watcher, bool overlap, Count staging_bytes,
-                       std::shared_ptr<Stateful> generators) {
+                       std::shared_ptr<Stateful> generators, bool distributed) {
         const CheckpointOptions options{.every_steps = every_steps,
                                         .every_seconds = every_seconds,
                                         .max_steps = max_steps,
@@ -30,7 +30,8 @@ void bind_checkpoint(py::module_& module) {
                                         .watcher = std::move(watcher),
                                         .overlap = overlap ? Overlap::Optimizer : Overlap::None,
                                         .staging_bytes = staging_bytes,
-                                        .generators = std::move(generators)};
+                                        .generators = std::move(generators),
+                                        .job = distributed ? current_job() : nullptr};
         return run([&] { return make_threaded<CheckpointManager>(directory, state, options); });
       }))
       .def("restore",

@@ -10,9 +10,10 @@ void bind_order(py::module_& module) {
   py::class_<LoaderOptions>(module, "LoaderOptions")
       .def(py::init([](int64_t batch_size, bool shuffle, uint64_t seed, bool drop_last, bool pad,
                        int64_t rank, int64_t world_size, int64_t num_workers,
-                       int64_t prefetch_factor, c10::Device device, bool pin_memory) {
+                       int64_t prefetch_factor, c10::Device device, bool pin_memory,
+                       std::optional<int64_t> global_batch_size) {
         return validated({batch_size, shuffle, seed, drop_last, pad, rank, world_size, num_workers,
-                          prefetch_factor, device, pin_memory});
+                          prefetch_factor, device, pin_memory, global_batch_size});
       }))
       .def("__reduce__",
            [](const LoaderOptions& self) {
@@ -20,7 +21,7 @@ void bind_order(py::module_& module) {
                  py::type::of<LoaderOptions>(),
                  py::make_tuple(self.batch_size, self.shuffle, self.seed, self.drop_last, self.pad,
                                 self.rank, self.world_size, self.num_workers, self.prefetch_factor,
-                                self.device, self.pin_memory));
+                                self.device, self.pin_memory, self.global_batch_size));
            })
       .def_readonly("batch_size", &LoaderOptions::batch_size)
       .def_readonly("shuffle", &LoaderOptions::shuffle)
@@ -30,6 +31,7 @@ void bind_order(py::module_& module) {
       .def_readonly("num_workers", &LoaderOptions::num_workers)
       .def_readonly("prefetch_factor", &LoaderOptions::prefetch_factor)
       .def_readonly("device", &LoaderOptions::device)
+      .def_property_readonly("global_size", &global_size)
       .def("batch_count",
            [](const LoaderOptions& self, int64_t length) { return batch_count(length, self); })
       .def("slice_at", [](const LoaderOptions& self, int64_t position, int64_t length) {
@@ -56,11 +58,11 @@ void bind_order(py::module_& module) {
 
   using Stream = Progress::Stream;
   py::class_<Progress, Stateful, std::shared_ptr<Progress>>(module, "Progress")
-      .def(py::init<uint64_t, int64_t, bool>())
-      .def(py::init([](uint64_t seed, decltype(Stream::save) save, decltype(Stream::load) load,
-                       decltype(Stream::mismatches) mismatches) {
+      .def(py::init<const LoaderOptions&, int64_t>())
+      .def(py::init([](const LoaderOptions& options, decltype(Stream::save) save,
+                       decltype(Stream::load) load, decltype(Stream::mismatches) mismatches) {
         return std::make_shared<Progress>(
-            seed, Progress::unknown_length, false,
+            options, Progress::unknown_length,
             Stream{std::move(save), std::move(load), std::move(mismatches)});
       }))
       .def("start", &Progress::start)

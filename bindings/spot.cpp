@@ -23,9 +23,10 @@ void bind_spot(py::module_& module) {
 
   py::class_<SpotWatcher, StopSignal, std::shared_ptr<SpotWatcher>>(module, "SpotWatcher")
       .def(py::init([](std::optional<std::string> endpoint, double interval,
-                       std::vector<int> signals, double grace) {
-        return make_threaded<SpotWatcher>(
-            SpotOptions{std::move(endpoint), interval, std::move(signals), grace});
+                       std::vector<int> signals, double grace, bool distributed) {
+        return make_threaded<SpotWatcher>(SpotOptions{std::move(endpoint), interval,
+                                                      std::move(signals), grace,
+                                                      distributed ? current_job() : nullptr});
       }))
       .def("check",
            [](SpotWatcher& self) { return run([&] { return static_cast<int>(self.check()); }); })

@@ -22,11 +22,15 @@ struct PythonStateful final : Stateful {
   Role kind = Role::Other;
   bool is_fenced = false;
   std::function<Value()> get;
+  std::function<Value()> get_outline;
+  std::function<std::vector<std::string>()> own_keys;
   std::function<void(const Value&)> set;
   std::function<std::vector<at::Tensor>()> trainable;
 
   Value state_dict() const override { return get(); }
   void load_state_dict(const Value& state) override { set(state); }
+  Value outline() const override { return get_outline(); }
+  std::vector<std::string> per_rank_keys() const override { return own_keys(); }
   Role role() const override { return kind; }
   bool fenced() const override { return is_fenced; }
   std::vector<at::Tensor> parameters() const override { return trainable(); }
@@ -82,17 +86,21 @@ void bind_state(py::module_& module) {
 
   py::class_<Stateful, std::shared_ptr<Stateful>>(module, "Stateful")
       .def("state_dict", running(&Stateful::state_dict))
-      .def("load_state_dict", running(&Stateful::load_state_dict));
+      .def("load_state_dict", running(&Stateful::load_state_dict))
+      .def("per_rank_keys", &Stateful::per_rank_keys);
 
   module.def("stateful", [](py::handle adapter) -> std::shared_ptr<Stateful> {
     auto object = std::make_shared<PythonStateful>();
     object->kind = adapter.attr("role").cast<Stateful::Role>();
     object->is_fenced = adapter.attr("fenced").cast<bool>();
     object->get = adapter.attr("get").cast<decltype(object->get)>();
+    object->get_outline = adapter.attr("outline").cast<decltype(object->get_outline)>();
+    object->own_keys = adapter.attr("per_rank_keys").cast<decltype(object->own_keys)>();
     object->set = adapter.attr("set").cast<decltype(object->set)>();
     object->trainable = adapter.attr("parameters").cast<decltype(object->trainable)>();
     return object;
   });
+  module.def("per_rank", &per_rank);
   module.def("differences",
              [](const Value& a, const Value& b) { return run([&] { return differences(a, b); }); });
 }

@@ -1,14 +1,40 @@
-#include "dlrt/world.h"
-
 #include "bindings.h"
+#include "c10d/buckets.h"
+#include "c10d/store.h"
+#include "distributed/start.h"
 
 namespace dlrt::bindings {
+namespace {
+
+auto plain_world(const World& world) {
+  return std::tuple(world.rank, world.size, world.local_rank, world.device);
+}
+
+/// Through pybind11's conduit, since torch's pybind11 may keep its types in another registry.
+bool settle_python_buckets(py::handle reducer) {
+  const py::capsule type(&reducer_type(), typeid(std::type_info).name());
+  const py::object address = reducer.attr("_pybind11_conduit_v1_")(
+      py::bytes(PYBIND11_PLATFORM_ABI_ID), type, py::bytes("raw_pointer_ephemeral"));
+  if (address.is_none()) return false;
+  settle_buckets(*static_cast<c10d::Reducer*>(address.cast<py::capsule>().get_pointer()));
+  return true;
+}
+
+}  // namespace
 
 void bind_world(py::module_& module) {
-  module.def("init", [] {
-    const World world = run(init);
-    return std::tuple(world.rank, world.size, world.local_rank, world.device);
+  module.def("start_job", [](std::optional<std::string> backend, std::optional<double> timeout) {
+    const Started started = run([&] { return start_job({std::move(backend), timeout}); });
+    return std::tuple(plain_world(started.world), started.backend, started.launch.host,
+                      started.launch.port, started.prefix);
   });
+  module.def(
+      "adopt_job", [](const std::string& group, int rank, int size, std::optional<double> timeout) {
+        run([&] { adopt_job(size > 1 ? board_of_group(group) : nullptr, rank, size, timeout); });
+      });
+  module.def("take_over", [] { return plain_world(run(take_over)); });
+  module.def("leave_job", [] { run(leave_job); });
+  module.def("settle_buckets", settle_python_buckets);
 }
 
 }  // namespace dlrt::bindings

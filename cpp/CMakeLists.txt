@@ -8,11 +8,28 @@ target_compile_features(dlrt PUBLIC cxx_std_20)
 target_compile_definitions(dlrt PRIVATE DLRT_VERSION="${PROJECT_VERSION}")
 target_compile_options(dlrt PRIVATE -fno-semantic-interposition)
 
+# c10d's headers cost more than the rest of a batch, so their files share one. gloo.cpp says why
+# the headers that are made here can be empty.
+file(GLOB c10d_sources src/c10d/*.cpp)
+list(REMOVE_ITEM sources ${c10d_sources})
+list(LENGTH sources count)
+foreach(source IN LISTS sources)
+  math(EXPR count "${count} - 1")
+  math(EXPR batch "${count} / 27")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${batch})
+endforeach()
+set_source_files_properties(${c10d_sources} PROPERTIES UNITY_GROUP c10d)
+set_target_properties(dlrt PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(GENERATE OUTPUT empty/gloo/${header}.h CONTENT "")
+endforeach()
+target_include_directories(dlrt PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/empty")
+
 # torch holds its own builds of fmt and cpp-httplib. Exporting only dlrt's names, and linking
 # cpp-httplib ahead of torch, keeps the two from resolving to each other.
 target_link_options(dlrt PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_link_libraries(dlrt PRIVATE dlrt::httplib dlrt::fmt dlrt::json dlrt::xxhash Threads::Threads
-                                   JPEG::JPEG PNG::PNG
+                                   JPEG::JPEG PNG::PNG ${CMAKE_DL_LIBS}
                            PUBLIC dlrt::torch)
 
 # A wheel lies beside torch, wherever it is installed. All else is sought where it was found.
@@ -33,5 +50,6 @@ include(CMakePackageConfigHelpers)
 configure_file(../cmake/dlrtConfig.cmake.in dlrtConfig.cmake @ONLY)
 write_basic_package_version_file(dlrtConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(EXPORT dlrtTargets NAMESPACE dlrt:: DESTINATION lib/cmake/dlrt)
-install(FILES ../cmake/Torch.cmake "${CMAKE_CURRENT_BINARY_DIR}/dlrtConfig.cmake"
+install(FILES ../cmake/Torch.cmake ../cmake/Nccl.cmake nccl/backend.cpp
+              "${CMAKE_CURRENT_BINARY_DIR}/dlrtConfig.cmake"
               "${CMAKE_CURRENT_BINARY_DIR}/dlrtConfigVersion.cmake" DESTINATION lib/cmake/dlrt)

@@ -1,9 +1,12 @@
-"""Trains a small transformer on a text file's bytes. Stop it in any way, and run it again."""
+"""Trains a small transformer on a text file's bytes. Stop it in any way, and run it again.
+
+Under torchrun it trains on all ranks, and may resume on another number of them.
+"""
 
 import argparse
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from tqdm import tqdm
 
 import dlrt
@@ -12,12 +15,14 @@ CONTEXT, WIDTH = 64, 96
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, dropout: float) -> None:
         super().__init__()
         self.tokens = nn.Embedding(256, WIDTH)
         self.places = nn.Parameter(torch.randn(CONTEXT, WIDTH))
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.05, batch_first=True, norm_first=True)
+            nn.TransformerEncoderLayer(
+                WIDTH, 4, 4 * WIDTH, dropout, batch_first=True, norm_first=True
+            )
             for _ in range(2)
         )
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
@@ -37,6 +42,8 @@ parser.add_argument("text", metavar="TEXT")
 parser.add_argument("--checkpoints", default="runs/language_model")
 parser.add_argument("--steps", type=int, default=2000)
 parser.add_argument("--workers", type=int, default=1, help="may change between restarts")
+parser.add_argument("--dropout", type=float, default=0.05)
+parser.add_argument("--parallel", choices=["ddp", "fsdp"], default="ddp", help="for several ranks")
 args = parser.parse_args()
 
 world = dlrt.init()
@@ -47,9 +54,22 @@ try:
     windows = dlrt.data.Tokens(args.text, CONTEXT, dtype=torch.uint8)  # Each byte is a token.
 except (OSError, RuntimeError, ValueError) as error:
     raise SystemExit(error) from None
-loader = dlrt.DataLoader(windows, 16, shuffle=True, num_workers=args.workers, device=world.device)
+loader = dlrt.DataLoader(
+    windows, global_batch_size=16, shuffle=True, num_workers=args.workers, device=world.device
+)
 
-model = Transformer().to(world.device)
+transformer = Transformer(args.dropout).to(world.device)
+model: nn.Module = transformer
+if world.size > 1 and args.parallel == "ddp":
+    model = nn.parallel.DistributedDataParallel(model)
+elif world.size > 1:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = distributed.device_mesh.init_device_mesh(world.device.type, (world.size,))
+    for module in [*transformer.layers, model]:
+        fully_shard(module, mesh=mesh)
+torch.manual_seed(1 + world.rank)  # Each rank drops out other units.
+
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 amp = dlrt.MixedPrecision(model, optimizer, scheduler=scheduler, clip_norm=1.0)
@@ -69,13 +89,17 @@ checkpoints = dlrt.CheckpointManager(
     watcher=dlrt.SpotWatcher(),
 )
 
-with checkpoints, tqdm(total=args.steps, initial=checkpoints.restore(), disable=None) as bar:
+quiet = True if world.rank > 0 else None
+with checkpoints, tqdm(total=args.steps, initial=checkpoints.restore(), disable=quiet) as bar:
     while not checkpoints.done:
         for x, y in loader:
             with amp.autocast():
                 loss = nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
-            amp.backward(loss)
-            recent_loss.lerp_(loss.detach(), max(0.1, 1 / (checkpoints.current_step + 1)))
+            amp.backward(loss, weight=len(x))  # Ranks may have unequal shares of the batch.
+            totals = torch.stack([loss.detach(), loss.new_ones(())]) * len(x)
+            if world.size > 1:
+                distributed.all_reduce(totals)
+            recent_loss.lerp_(totals[0] / totals[1], max(0.1, 1 / (checkpoints.current_step + 1)))
             checkpoints.step()
             bar.update()
             if checkpoints.done:
@@ -87,5 +111,6 @@ with torch.no_grad():
     for _ in range(200):
         chances = model(text[:, -CONTEXT:])[:, -1].softmax(dim=1).cpu()
         text = torch.cat([text, torch.multinomial(chances, 1).to(world.device)], dim=1)
-print(bytes(text[0].tolist()).decode(errors="replace"))
-print(f"\nloss {recent_loss:.3f} nats a byte, over the last steps")
+if world.rank == 0:
+    print(bytes(text[0].tolist()).decode(errors="replace"))
+    print(f"\nloss {recent_loss:.4f} nats a byte, over the last steps")

@@ -8,7 +8,15 @@ import torch
 _Batch: TypeAlias = list[torch.Tensor]
 _Notice: TypeAlias = tuple[str, float | None]
 
-def init() -> tuple[int, int, int, torch.device]: ...
+_World: TypeAlias = tuple[int, int, int, torch.device]
+
+def start_job(
+    backend: str | None, timeout: float | None, /
+) -> tuple[_World, str, str, int, str]: ...
+def adopt_job(group: str, rank: int, size: int, timeout: float | None, /) -> None: ...
+def take_over() -> _World: ...
+def leave_job() -> None: ...
+def settle_buckets(reducer: object, /) -> bool: ...
 
 class Role(enum.Enum):
     MODEL = 0
@@ -19,15 +27,23 @@ class Role(enum.Enum):
 class Stateful:
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> None: ...
+    def per_rank_keys(self) -> list[str]: ...
 
 def stateful(adapter: object, /) -> Stateful: ...
+def per_rank(inner: Stateful, /) -> Stateful: ...
 def differences(a: Any, b: Any, /) -> list[str]: ...
 
 class StopSignal: ...
 
 class SpotWatcher(StopSignal):
     def __init__(
-        self, endpoint: str | None, interval: float, signals: list[int], grace: float, /
+        self,
+        endpoint: str | None,
+        interval: float,
+        signals: list[int],
+        grace: float,
+        distributed: bool,
+        /,
     ) -> None: ...
     def check(self) -> int: ...
     def notice(self) -> _Notice | None: ...
@@ -60,6 +76,7 @@ class CheckpointManager:
         overlap: bool,
         staging_bytes: int | None,
         generators: Stateful,
+        distributed: bool,
         /,
     ) -> None: ...
     def restore(
@@ -109,6 +126,17 @@ class GradScaler(Stateful):
     def schedule(self) -> tuple[float, float, int]: ...
     def set_schedule(self, growth: float, backoff: float, interval: int, /) -> None: ...
 
+class Parallelism:
+    def __init__(
+        self,
+        size: int,
+        add_up: Callable[[torch.Tensor], None],
+        set_sync: Callable[[bool, bool], None] | None,
+        synced: Callable[[], bool] | None,
+        shards: Callable[[list[torch.Tensor]], list[tuple[torch.Tensor | None, int]]] | None,
+        /,
+    ) -> None: ...
+
 class MixedPrecision(Stateful):
     def __init__(
         self,
@@ -120,6 +148,7 @@ class MixedPrecision(Stateful):
         scheduler: Callable[[], None] | None,
         named_parameters: Callable[[], list[tuple[str, torch.Tensor]]],
         statistics: Callable[[], list[torch.Tensor]] | None,
+        parallelism: Parallelism,
         /,
     ) -> None: ...
     def dtype(self) -> torch.dtype: ...
@@ -187,6 +216,7 @@ class LoaderOptions:
     num_workers: int
     prefetch_factor: int
     device: torch.device
+    global_size: int
     def __init__(
         self,
         batch_size: int,
@@ -200,6 +230,7 @@ class LoaderOptions:
         prefetch_factor: int,
         device: torch.device,
         pin_memory: bool,
+        global_batch_size: int | None,
         /,
     ) -> None: ...
     def batch_count(self, length: int, /) -> int: ...
@@ -237,11 +268,11 @@ class Cursor:
 
 class Progress(Stateful):
     @overload
-    def __init__(self, seed: int, length: int, shuffle: bool, /) -> None: ...
+    def __init__(self, options: LoaderOptions, length: int, /) -> None: ...
     @overload
     def __init__(
         self,
-        seed: int,
+        options: LoaderOptions,
         save: Callable[[bool], Any],
         load: Callable[[Any], None],
         mismatches: Callable[[Any, bool], list[str]],

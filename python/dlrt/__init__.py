@@ -14,6 +14,7 @@ from dlrt._loader import DataLoader, LoaderStats
 from dlrt._loader.worker import shield_worker
 from dlrt._scaler import GradScaler
 from dlrt._spot import Action, Notice, SpotWatcher
+from dlrt._state import PerRank
 from dlrt._world import World, init
 
 __version__ = _version("dlrt")
@@ -28,6 +29,7 @@ __all__ = [
     "LoaderStats",
     "MixedPrecision",
     "Notice",
+    "PerRank",
     "Preempted",
     "SaveHandle",
     "SpotWatcher",

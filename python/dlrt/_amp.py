@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ from torch.optim import Optimizer
 
 from dlrt import _C
 from dlrt._checks import real, whole
+from dlrt._parallel import parallelism
 from dlrt._scaler import GradScaler, optimizer_ref
 from dlrt._state.adapter import Native
-from dlrt._state.model import unwrapper
+from dlrt._state.model import named_parameters
 
 
 class MixedPrecision(Native):
@@ -46,10 +48,6 @@ class MixedPrecision(Native):
             for each in schedulers:
                 each.step()
 
-        def named_parameters() -> list[tuple[str, torch.Tensor]]:
-            unwrap = unwrapper(model)
-            return [(unwrap(name), parameter) for name, parameter in model.named_parameters()]
-
         def statistics() -> list[Any]:
             return [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var)]
 
@@ -60,8 +58,9 @@ class MixedPrecision(Native):
             whole("accumulate", accumulate),
             real("clip_norm", clip_norm),
             advance if schedulers else None,
-            named_parameters,
+            functools.partial(named_parameters, model),
             statistics if norms else None,
+            parallelism(model),
         )
         self._device_type = self._native.device().type
         self._dtype = self._native.dtype()
@@ -94,7 +93,7 @@ class MixedPrecision(Native):
         """Adds a micro-batch to the window, and returns True if that ended it.
 
         `loss` is the micro-batch's mean. The update uses the mean of the window's losses, each
-        weighted by its `weight`, such as its number of tokens.
+        weighted by its `weight`, such as its number of tokens, over all ranks.
         """
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"the loss must be a tensor, not a {type(loss).__name__}")

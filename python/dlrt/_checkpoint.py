@@ -12,8 +12,10 @@ import torch
 from dlrt import _C
 from dlrt._checks import real, whole
 from dlrt._lifetime import close_with
+from dlrt._parallel import settle_buckets
 from dlrt._spot import SpotWatcher
-from dlrt._state import adapt, ambient_generators
+from dlrt._state import adapt, ambient_generators, models_in, unmarked
+from dlrt._world import join_default_group, rank_and_size
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,20 @@ class SaveHandle:
         self._native.wait()
 
     def record(self, /, **metrics: float | torch.Tensor) -> None:
-        """Stores numbers beside the checkpoint, for `keep_best` and for the record."""
+        """Stores numbers beside the checkpoint, for `keep_best` and for the record.
+
+        With several ranks, rank 0's are stored.
+        """
         values: dict[str, Any] = metrics
         self._native.record({name: real(name, value) for name, value in values.items()})
 
 
 class CheckpointManager:
-    """Saves a run in the background, and brings it back to the same bits."""
+    """Saves a run in the background, and brings it back to the same bits.
+
+    Every rank of the default process group makes one, and makes the same calls to it. For one that
+    a rank uses alone, pass `distributed=False`.
+    """
 
     def __init__(
         self,
@@ -67,6 +76,7 @@ class CheckpointManager:
         watcher: SpotWatcher | None = None,
         overlap: Literal["optimizer", "none"] = "optimizer",
         staging_bytes: int | None = None,
+        distributed: bool = True,
     ) -> None:
         if overlap not in ("optimizer", "none"):
             raise ValueError(f'overlap must be "optimizer" or "none", not {overlap!r}')
@@ -77,6 +87,10 @@ class CheckpointManager:
         best = None
         if keep_best is not None:
             best = _C.Best(keep_best.metric, keep_best.mode == "max", whole("k", keep_best.k))
+        if distributed:
+            join_default_group()
+            settle_buckets(models_in(unmarked(state)).values())
+        self._has_peers = distributed and rank_and_size()[1] > 1
         native = self._native = _C.CheckpointManager(
             _local_path(directory),
             adapt(state),
@@ -90,12 +104,13 @@ class CheckpointManager:
             overlap == "optimizer",
             whole("staging_bytes", staging_bytes),
             ambient_generators(),
+            bool(distributed),
         )
 
         # What to undo on closing, last first. The watcher is held until the last save is durable.
         self._held = contextlib.ExitStack()
         self._held.callback(id, watcher)
-        for value in state.values():
+        for value in unmarked(state).values():
             # A wrapper that skips Optimizer.__init__ takes no hook, and is never copied late.
             if hasattr(value, "_optimizer_step_pre_hooks"):
                 hook = torch.compiler.disable(lambda *_: native.fence())  # type: ignore[no-untyped-call]
@@ -149,6 +164,8 @@ class CheckpointManager:
         saved = SaveHandle(self._native.begin_evaluating())
         try:
             yield saved
+            if self._has_peers and not self.done:
+                self.poll()  # Else this rank would wait in a collective for one that has stopped.
         finally:
             self._native.end_evaluating()
 

@@ -81,13 +81,21 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = commands.add_parser("bench", help="measure dlrt beside its peers on this host")
     subjects = bench.add_subparsers(dest="subject", required=True)
-    checkpoint = subjects.add_parser("checkpoint", help="saving and restoring a model and AdamW")
+    checkpoint = subjects.add_parser(
+        "checkpoint",
+        help="saving and restoring a model and AdamW; under a launcher, with DDP and FSDP2",
+    )
     loader = subjects.add_parser("loader", help="images, tensors, tokens and Python datasets")
     loader.add_argument("--images", type=_directory, help="a folder of classes; default: made up")
     loader.add_argument("--seconds", type=_seconds, default=1.5, help="a timing; default: 1.5")
     loader.add_argument("--rounds", type=_at_least(1), default=5, help="default: 5")
     device = subjects.add_parser("device", help="saving from a GPU, and feeding one")
     device.add_argument("--device", type=_device, default="cuda", help="default: cuda")
+    allreduce = subjects.add_parser("allreduce", help="bus bandwidth by size, under a launcher")
+    allreduce.add_argument(
+        "--mib", type=_at_least(1), default=256, help="the largest; default: 256"
+    )
+    allreduce.add_argument("--rounds", type=_at_least(1), default=5, help="default: 5")
     for each in (checkpoint, device):
         each.add_argument("--dir", type=_directory, default=".", help="on the disk to measure")
         each.add_argument("--mib", type=_at_least(8), default=1024, help="default: 1024")
@@ -124,6 +132,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             from dlrt._bench.device import bench_device
 
             bench_device(args.device, args.dir, args.mib, args.rounds)
+            return 0
+        if args.tool == "bench" and args.subject == "allreduce":
+            from dlrt._bench.allreduce import bench_allreduce
+
+            if (world := dlrt.init()).size == 1:
+                parser.error(
+                    "it needs two ranks or more, as in: torchrun --nproc-per-node 2 -m dlrt bench allreduce"
+                )
+            bench_allreduce(world, args.mib, args.rounds)
             return 0
         if args.tool == "bench":
             from dlrt._bench.checkpoint import bench_checkpoint

@@ -7,6 +7,7 @@ from typing import NoReturn
 from dlrt import _C
 from dlrt._checks import real, whole
 from dlrt._lifetime import close_with
+from dlrt._world import join_default_group
 
 
 class Action(enum.Enum):
@@ -29,7 +30,11 @@ class Notice:
 
 
 class SpotWatcher:
-    """Learns that the instance or the job is about to end, from EC2 and from signals."""
+    """Learns that the instance or the job is about to end, from EC2 and from signals.
+
+    Every rank of the default process group makes one, and all hear what any hears. For one that a
+    rank uses alone, pass `distributed=False`.
+    """
 
     def __init__(
         self,
@@ -38,10 +43,13 @@ class SpotWatcher:
         interval: float = 2.0,
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
         grace: float = 30.0,
+        distributed: bool = True,
     ) -> None:
         numbers = [whole("a signal", number) for number in signals]
+        if distributed:
+            join_default_group()
         self._native = _C.SpotWatcher(
-            endpoint, real("interval", interval), numbers, real("grace", grace)
+            endpoint, real("interval", interval), numbers, real("grace", grace), bool(distributed)
         )
         close_with(self, self._native.close)
 
@@ -52,7 +60,10 @@ class SpotWatcher:
         return None if fields is None else Notice(*fields)
 
     def check(self) -> Action:
-        """Call once a step. SAVE comes once for a rebalance warning; STOP comes from then on."""
+        """Call once a step. SAVE comes once for a rebalance warning; STOP comes from then on.
+
+        All ranks get the same answer at the same call.
+        """
         return _ACTIONS[self._native.check()]
 
     def on_notice(self, callback: Callable[[Notice], object]) -> None:
@@ -68,7 +79,7 @@ class SpotWatcher:
         self._native.trigger()
 
     def exit(self) -> NoReturn:
-        """Raises `Preempted`."""
+        """Waits for all ranks, and raises `Preempted`."""
         self._native.exit()
 
     def close(self) -> None:

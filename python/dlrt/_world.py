@@ -1,8 +1,18 @@
+"""`init`, and the link between torch's default process group and dlrt's own job."""
+
+import datetime
+import sys
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 
 from dlrt import _C
+from dlrt._checks import real
+from dlrt._lifetime import close_with
 
 
 @dataclass(frozen=True)
@@ -15,9 +25,79 @@ class World:
     device: torch.device
 
 
-def init() -> World:
-    """Picks the device, and gives torch one thread for each physical core that it may use.
+class _Membership:
+    """Lasts while `group` is the default one, and at exit outlasts all that was made after it."""
 
-    The thread count is left alone if `OMP_NUM_THREADS` is set.
+    def __init__(self, group: Any, *, made_here: bool) -> None:
+        reference = self.group = weakref.ref(group)
+
+        def leave() -> None:
+            _C.leave_job()
+            # After an uncaught error a collective may be stuck, and NCCL would wait for it.
+            is_clean = made_here and not hasattr(sys, "last_value")
+            if is_clean and dist.is_initialized() and reference() is dist.group.WORLD:
+                dist.destroy_process_group()
+
+        self.leave: Callable[[], None] = close_with(self, leave)
+
+
+_membership: _Membership | None = None
+
+
+def init(
+    *,
+    backend: Literal["nccl", "gloo"] | None = None,
+    timeout: float | datetime.timedelta | None = None,
+) -> World:
+    """Picks the device, divides the cores among the host's ranks, and makes the default group.
+
+    A group that exists is adopted. With no launcher, one is made only if `backend` is given.
+    `timeout` is how long to wait for the other ranks, here and later.
     """
-    return World(*_C.init())
+    global _membership
+    if isinstance(timeout, datetime.timedelta):
+        timeout = timeout.total_seconds()
+    seconds = real("timeout", timeout)
+    if not isinstance(backend, str | None):
+        raise TypeError(f'backend must be "nccl" or "gloo", not {backend!r}')
+    join_default_group(seconds)
+    if _membership is not None:
+        if backend is not None and backend not in dist.get_backend_config():
+            raise ValueError(f"the default group exists already, and is not on {backend}")
+        return World(*_C.take_over())
+
+    fields, chosen, host, port, prefix = _C.start_job(backend, seconds)
+    world = World(*fields)
+    if not chosen:
+        return world
+    store: dist.Store = dist.HashStore()
+    limit = None if seconds is None else datetime.timedelta(seconds=seconds)
+    if world.size > 1:
+        patience = limit or datetime.timedelta(seconds=600)
+        store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=patience))
+    dist.init_process_group(
+        chosen,
+        store=store,
+        rank=world.rank,
+        world_size=world.size,
+        timeout=limit,
+        device_id=world.device if chosen == "nccl" else None,
+    )
+    _membership = _Membership(dist.group.WORLD, made_here=True)
+    return world
+
+
+def join_default_group(timeout: float | None = None) -> None:
+    """Makes dlrt's job that of the default group, if it is not. That waits for all ranks."""
+    global _membership
+    group = dist.group.WORLD if dist.is_initialized() else None
+    if _membership is not None and (group is None or _membership.group() is not group):
+        _membership.leave()
+        _membership = None
+    if _membership is None and group is not None:
+        _C.adopt_job(group.group_name, group.rank(), group.size(), timeout)
+        _membership = _Membership(group, made_here=False)
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -4,11 +4,12 @@ target_include_directories(dlrt_tests PRIVATE . "${PROJECT_SOURCE_DIR}/cpp/src")
 target_link_libraries(dlrt_tests PRIVATE dlrt dlrt::fmt dlrt::json JPEG::JPEG PNG::PNG
                                          GTest::gmock_main)
 target_compile_options(dlrt_tests PRIVATE -O0)
+set_target_properties(dlrt_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 set(left_out "*Fork*")
 if(DLRT_SANITIZE)
-  # It only repeats the other PowerCut test's scenario, and would take most of the time.
-  string(APPEND left_out ":PowerCut.EverySyncIsNeeded")
+  # Each only repeats another test's scenario, and they would take most of the time.
+  string(APPEND left_out ":PowerCut.EverySyncIsNeeded:Agreement.*64Ranks")
 endif()
 
 # The tests that fork get a process in which no other test has started a thread.

@@ -42,4 +42,8 @@ def watcher(server):
 
 def pytest_collection_modifyitems(items):
     """The slowest go first, so that no core is left waiting for them at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_examples.py", "test_drill.py"))
+    items.sort(
+        key=lambda item: (
+            item.path.name not in ("test_examples.py", "test_drill.py", "test_launchers.py")
+        )
+    )

@@ -12,6 +12,7 @@
 #include "dlrt/retention.h"
 #include "dlrt/stateful.h"
 #include "dlrt/stop_signal.h"
+#include "dlrt/world.h"
 
 namespace dlrt {
 
@@ -37,6 +38,9 @@ struct CheckpointOptions {
   std::shared_ptr<Stateful> generators;
   /// Replaces the disk in dlrt's own tests.
   std::shared_ptr<FileSystem> file_system;
+  /// Every rank of it must make its managers in the same order, and make the same calls to them,
+  /// apart from `poll`, `wait`, `steps` and those of a `SaveHandle`. Null for one rank's own use.
+  std::shared_ptr<Job> job = current_job();
 };
 
 struct RestoreOptions {
@@ -82,6 +86,7 @@ class CheckpointManager {
   SaveHandle begin_evaluating();
   void end_evaluating();
   /// While evaluating: after a notice, waits for the commit and throws `Preempted`.
+  /// With several ranks, call it last thing too, or this one may train on as another stops.
   void poll();
 
   void wait();                         ///< Until every save so far is durable.
@@ -104,9 +109,9 @@ struct Ticket;
 /// One save. Safe to copy, and to use from any thread.
 class SaveHandle {
  public:
-  std::filesystem::path path() const;  ///< Where it is, once committed.
-  void wait() const;                   ///< Until it is durable. Throws if it failed.
-  void record(const Metrics& metrics) const;
+  std::filesystem::path path() const;         ///< Where it is, once committed.
+  void wait() const;                          ///< Until it is durable. Throws if it failed.
+  void record(const Metrics& metrics) const;  ///< Only rank 0's are stored.
 
  private:
   friend class CheckpointManager;
@@ -118,6 +123,7 @@ class SaveHandle {
 };
 
 /// The newest checkpoint of a run, verified, as `{"step": …, "state": {name: …}}`, on the CPU.
+/// Per-rank values there are rank 0's, and the other ranks' are listed under "ranks".
 /// Unlike a restore, it needs no objects to load into and does not fall back.
 Value read_checkpoint(const std::filesystem::path& directory);
 

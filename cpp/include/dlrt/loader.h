@@ -8,6 +8,7 @@
 
 #include "dlrt/source.h"
 #include "dlrt/stateful.h"
+#include "dlrt/world.h"
 
 namespace dlrt {
 
@@ -19,13 +20,16 @@ struct LoaderOptions {
   /// Whether to fill an epoch's last global batch from the epoch's start, so that all ranks get
   /// equally many samples. If false, each sample is given exactly once.
   bool pad = true;
-  int64_t rank = 0;
-  int64_t world_size = 1;
+  int64_t rank = current_world().rank;
+  int64_t world_size = current_world().size;
   int64_t num_workers = 0;      ///< Threads that read ahead. With none, `next` does the reading.
   int64_t prefetch_factor = 2;  ///< Batches ahead, for each worker.
   /// An accelerator gets each batch from pinned memory, on a side stream, a step ahead.
   c10::Device device = c10::kCPU;
   bool pin_memory = false;  ///< Pins batches that stay on the CPU, if there is an accelerator.
+  /// In place of `batch_size`: the samples of all ranks together, which then stay the same batches
+  /// on any number of ranks. The ranks' shares differ by at most one.
+  std::optional<int64_t> global_batch_size;
 };
 
 /// Totals over a loader's iterations, each from its start to its last batch or its end.
@@ -69,6 +73,7 @@ class DataLoader final : public Stateful {
   Value state_dict() const override;
   void load_state_dict(const Value& state) override;
   std::vector<std::string> mismatches(const Value& saved) const override;
+  std::vector<std::string> per_rank_keys() const override;
   void set_evaluating(bool evaluating) override;
 
   /// For `for (const Batch& batch : loader)`.

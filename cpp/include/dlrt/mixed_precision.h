@@ -24,6 +24,21 @@ class Autocast {
   c10::ScalarType previous_dtype_;
 };
 
+/// How a model is spread over ranks. `DistributedDataParallel::parallelism` gives one.
+struct Parallelism {
+  int64_t size = 1;
+  std::function<void(const at::Tensor&)> sum;  ///< Over the ranks, in place.
+
+  /// For a replicated model: sets whether the next forward and backward pass average the gradients,
+  std::function<void(bool syncs, bool window_is_empty)> set_sync;
+  std::function<bool()> synced;  ///< and says whether the last did.
+
+  /// For a sharded model: of each parameter's gradient, this rank's shard if there is a gradient,
+  /// and how many ranks hold the same.
+  using Shards = std::vector<std::pair<std::optional<at::Tensor>, int64_t>>;
+  std::function<Shards(const std::vector<at::Tensor>& parameters)> shards;
+};
+
 struct MixedPrecisionOptions {
   /// `kFloat`, `kBFloat16` or `kHalf`. By default, fp32 on a CPU; elsewhere bf16 if `native_bf16`,
   /// and else fp16.
@@ -36,6 +51,7 @@ struct MixedPrecisionOptions {
   std::function<NamedTensors()> named_parameters;
   /// Running statistics to mend when a forward pass overflows in fp16.
   std::function<std::vector<at::Tensor>()> statistics;
+  Parallelism parallelism;
 };
 
 /// The part of a training step from the loss to the update: scales, accumulates, unscales, clips
@@ -55,7 +71,8 @@ class MixedPrecision final : public Stateful {
   void before_forward();
 
   /// Adds a micro-batch's gradients to the window, and returns true if that ended it. The update
-  /// uses the mean of the losses, weighted by `weight` where given.
+  /// uses the mean of the losses, weighted by `weight` where given, over all ranks.
+  /// Either every rank gives weights in a window, or none does.
   bool backward(const at::Tensor& loss, const std::optional<at::Tensor>& weight = std::nullopt);
   /// Ends the window early. Returns false if it was empty.
   bool flush();
@@ -66,6 +83,7 @@ class MixedPrecision final : public Stateful {
   Value state_dict() const override;
   void load_state_dict(const Value& state) override;
   std::vector<std::string> mismatches(const Value& saved) const override;
+  std::vector<std::string> per_rank_keys() const override { return {"window", "statistics"}; }
 
  private:
   class Impl;

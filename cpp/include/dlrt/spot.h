@@ -10,6 +10,7 @@
 
 #include "dlrt/error.h"
 #include "dlrt/stop_signal.h"
+#include "dlrt/world.h"
 
 namespace dlrt {
 
@@ -31,6 +32,8 @@ struct SpotOptions {
   double interval = 2.0;  ///< Seconds between polls.
   std::vector<int> signals{SIGTERM, SIGUSR1};
   double grace = 30.0;  ///< Seconds to the deadline of a notice that states none.
+  /// Every rank of it must make its watchers in the same order. Null to watch alone.
+  std::shared_ptr<Job> job = current_job();
 };
 
 /// Learns that the instance or the job is about to end, from EC2's metadata service and from
@@ -42,7 +45,9 @@ class SpotWatcher final : public StopSignal {
   SpotWatcher& operator=(const SpotWatcher&) = delete;
   ~SpotWatcher() override;
 
+  /// In a job, every rank gets the same answer at the same call.
   Action check() override;
+  Action check_alone() override;
   bool stopping() override;
 
   /// The first notice to stop; failing that, a rebalance warning; or nothing.
@@ -52,7 +57,7 @@ class SpotWatcher final : public StopSignal {
   void on_notice(std::function<void(const Notice&)> callback);
 
   void trigger();            ///< Asks for a stop, as a signal would.
-  [[noreturn]] void exit();  ///< Throws `Preempted`.
+  [[noreturn]] void exit();  ///< Waits for all ranks, and throws `Preempted`.
 
   /// Stops polling and puts the signal handlers back. A notice that has come stays.
   void close();

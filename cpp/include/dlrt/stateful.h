@@ -41,23 +41,34 @@ class Stateful {
   /// For an `Optimizer`: those that its tree lists, in order. Their state is restored beside them.
   virtual std::vector<at::Tensor> parameters() const { return {}; }
 
+  /// In a job of several ranks, state is taken to be the same on all of them, and is stored once.
+  /// These say that the whole of it, or these entries of its dict, are each rank's own. A rank that
+  /// the saving job did not have keeps the whole as it is, but gets rank 0's entries.
+  virtual bool is_per_rank() const { return false; }
+  virtual std::vector<std::string> per_rank_keys() const { return {}; }
+
+  /// What a restore compares a checkpoint with, and writes into.
+  virtual Value outline() const { return state_dict(); }
+
   /// Told before the save that opens an evaluation, and again when the evaluation ends.
   virtual void set_evaluating(bool /*evaluating*/) {}
 };
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-/// A `Model` made of the tensors that `list` returns each time it is called.
-std::shared_ptr<Stateful> model_state(std::function<NamedTensors()> list);
+/// A `Model` made of the tensors that `list` and `buffers` return each time they are called.
+/// The buffers are each rank's own.
+std::shared_ptr<Stateful> model_state(std::function<NamedTensors()> list,
+                                      std::function<NamedTensors()> buffers = {});
+
+/// `object`, with a state that is each rank's own.
+std::shared_ptr<Stateful> per_rank(std::shared_ptr<Stateful> object);
 
 /// A `Model` made of the parameters and buffers of a `torch::nn::Module`.
 template <class Module>
 std::shared_ptr<Stateful> module_state(std::shared_ptr<Module> module) {
-  return model_state([module = std::move(module)] {
-    NamedTensors tensors = module->named_parameters().pairs();
-    for (auto& buffer : module->named_buffers().pairs()) tensors.push_back(std::move(buffer));
-    return tensors;
-  });
+  return model_state([module] { return module->named_parameters().pairs(); },
+                     [module] { return module->named_buffers().pairs(); });
 }
 
 }  // namespace dlrt

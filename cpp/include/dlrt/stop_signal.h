@@ -13,7 +13,10 @@ class StopSignal {
   /// Called once a step. `Save` is given once for its cause; `Stop` is given from then on.
   virtual Action check() = 0;
 
-  /// Whether `check` would say `Stop`. Uses up no `Save`.
+  /// In place of `check`, for a caller that gets the ranks to agree by itself.
+  virtual Action check_alone() { return check(); }
+
+  /// Whether `check_alone` would say `Stop`. Uses up no `Save`.
   virtual bool stopping() = 0;
 };
 

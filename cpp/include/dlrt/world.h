@@ -1,6 +1,16 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/util/intrusive_ptr.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace c10d {
+class ProcessGroup;
+class Store;
+}  // namespace c10d
 
 namespace dlrt {
 
@@ -10,10 +20,30 @@ struct World {
   int size = 1;
   int local_rank = 0;
   c10::Device device = c10::kCPU;
+
+  /// Null if `init` made no group. To use them, include dlrt/distributed.h.
+  static c10::intrusive_ptr<c10d::ProcessGroup> group();
+  static c10::intrusive_ptr<c10d::Store> store();
 };
 
-/// Picks the device, and gives torch one thread for each physical core that the process may use,
-/// unless `OMP_NUM_THREADS` is set. Throws `Error` under a launcher with more than one process.
-World init();
+struct InitOptions {
+  /// "nccl" or "gloo"; by default NCCL if there is a GPU. NCCL needs the target `dlrt::nccl`.
+  /// With no launcher, a group is made only if this is given.
+  std::optional<std::string> backend;
+  /// Seconds to wait for the other ranks, here and later. By default 600, and torch's own limit
+  /// for a collective.
+  std::optional<double> timeout;
+};
+
+/// Picks the device, divides the cores among the host's ranks, and makes the process group. Throws
+/// `Error` on every rank for what would otherwise hang. Once there is a group, it does nothing.
+World init(const InitOptions& options = {});
+
+/// What `init` returned, or one process on the CPU.
+World current_world();
+
+/// What ties the ranks' checkpoint managers and watchers together. Null for one process.
+class Job;
+std::shared_ptr<Job> current_job();
 
 }  // namespace dlrt

@@ -63,6 +63,10 @@ void multiply(std::span<const at::Tensor> gradients, const at::Tensor& factor) {
   }
 }
 
+void clip_to_norm(std::span<const at::Tensor> gradients, const at::Tensor& norm, double max_norm) {
+  multiply(gradients, norm.add(1e-6).reciprocal().mul(max_norm).clamp_max(1.0));
+}
+
 at::Tensor clip_by_norm(std::span<const at::Tensor> gradients, double max_norm) {
   std::vector<at::Tensor> norms;
   for (const auto& group : by_device_and_type(gradients)) {
@@ -72,7 +76,7 @@ at::Tensor clip_by_norm(std::span<const at::Tensor> gradients, double max_norm) 
   }
   if (norms.empty()) return at::zeros({});
   at::Tensor total = at::linalg_vector_norm(at::stack(norms), 2.0);
-  multiply(gradients, total.add(1e-6).reciprocal().mul(max_norm).clamp_max(1.0));
+  clip_to_norm(gradients, total, max_norm);
   return total;
 }
 

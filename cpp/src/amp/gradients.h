@@ -17,6 +17,9 @@ at::Tensor unscale_and_check(std::span<const at::Tensor> gradients, const at::Te
 /// Multiplies by a zero-dimensional tensor, without waiting for a device.
 void multiply(std::span<const at::Tensor> gradients, const at::Tensor& factor);
 
+/// Scales down gradients whose norm is `norm`, so that it is at most `max_norm`.
+void clip_to_norm(std::span<const at::Tensor> gradients, const at::Tensor& norm, double max_norm);
+
 /// As `torch.nn.utils.clip_grad_norm_`. Returns the norm before clipping.
 at::Tensor clip_by_norm(std::span<const at::Tensor> gradients, double max_norm);
 

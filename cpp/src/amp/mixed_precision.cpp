@@ -25,7 +25,9 @@ constexpr int64_t suspect_skips = 8;
 class MixedPrecision::Impl {
  public:
   Impl(std::vector<OptimizerRef> all, MixedPrecisionOptions given)
-      : optimizers(std::move(all)), options(std::move(given)), window(options.accumulate) {
+      : optimizers(std::move(all)),
+        options(std::move(given)),
+        window(options.accumulate, options.parallelism) {
     require(options.accumulate >= 1, "accumulate must be at least 1, not {}", options.accumulate);
     require(options.clip_norm.value_or(1) > 0, "clip_norm must be above 0, not {}",
             options.clip_norm.value_or(1));
@@ -73,12 +75,17 @@ class MixedPrecision::Impl {
   }
 
   void update(const std::vector<at::Tensor>& own) {
-    window.end(own);
-    const at::Tensor found_inf = scaler.unscale_({.id = this, .parameters = [&] { return own; }});
+    const LocalGradients local = window.end(own);
+    const at::Tensor found_inf =
+        scaler.unscale_({.id = this, .parameters = [&] { return local.parameters; }});
+    // Replicas have the same gradients, and so agree unasked. The scaler holds this same tensor.
+    if (found_inf.defined() && options.parallelism.shards) {
+      found_inf.copy_(sum_over_ranks(found_inf, device, options.parallelism).clamp_max(1));
+    }
     if (found_inf.defined() && device_decides(found_inf)) {
       skips.add(found_inf);
       scaler.update();
-      if (options.clip_norm) clip(own, *options.clip_norm);
+      if (options.clip_norm) clip(local, *options.clip_norm);
       for (const OptimizerRef& optimizer : optimizers) optimizer.fused_step({}, found_inf);
       return;
     }
@@ -86,9 +93,9 @@ class MixedPrecision::Impl {
     const bool skipped = found_inf.defined() && found_inf.is_nonzero();
     skips.add(skipped);
     // Named now, since clipping would spread a NaN to every gradient.
-    const std::string culprit = skips.exact() >= max_skips ? first_nonfinite() : "";
+    const std::string culprit = skips.exact() >= max_skips ? first_nonfinite(local) : "";
     scaler.update();
-    if (options.clip_norm) clip(own, *options.clip_norm);
+    if (options.clip_norm) clip(local, *options.clip_norm);
     if (skips.exact() >= max_skips) {
       fail(
           "{} updates in a row were skipped, and the gradient of {} is still not finite at a loss "
@@ -122,20 +129,23 @@ class MixedPrecision::Impl {
            skips.recent() < suspect_skips && std::ranges::all_of(optimizers, is_fused);
   }
 
-  void clip(const std::vector<at::Tensor>& own, double max_norm) {
+  void clip(const LocalGradients& local, double max_norm) {
     const at::NoGradGuard no_grad;
-    for (const at::Tensor& parameter : own) {
+    for (const at::Tensor& parameter : local.parameters) {
       at::Tensor& gradient = parameter.mutable_grad();
       // A norm needs repeated rows summed.
       if (gradient.defined() && gradient.is_sparse()) gradient = gradient.coalesce();
     }
-    grad_norm = clip_by_norm(dense_gradients(own), max_norm);
+    grad_norm = options.parallelism.shards
+                    ? clip_shards(local, max_norm, options.parallelism)
+                    : clip_by_norm(dense_gradients(local.parameters), max_norm);
   }
 
-  std::string first_nonfinite() const {
-    for (const auto& [name, parameter] : named_parameters()) {
-      for (const at::Tensor& gradient : dense_gradients({&parameter, 1})) {
-        if (!gradient.isfinite().all().is_nonzero()) return name;
+  std::string first_nonfinite(const LocalGradients& local) const {
+    const NamedTensors named = named_parameters();
+    for (size_t i = 0; i < named.size(); ++i) {
+      for (const at::Tensor& gradient : dense_gradients({&local.parameters[i], 1})) {
+        if (!gradient.isfinite().all().is_nonzero()) return named[i].first;
       }
     }
     return "a parameter";

@@ -15,6 +15,11 @@ std::unordered_map<std::string, at::Tensor> index_by_name(const NamedTensors& pa
   return {parameters.begin(), parameters.end()};
 }
 
+int64_t ranks_of(const Value& saved) {
+  const Value* ranks = saved.find("ranks");
+  return ranks != nullptr ? ranks->as<int64_t>() : 1;
+}
+
 /// A sparse gradient is stored as its indices, its values and whether it is coalesced.
 Value stored(const at::Tensor& gradient) {
   if (!gradient.is_sparse()) return gradient;
@@ -40,10 +45,33 @@ at::Tensor gradient_for(const at::Tensor& parameter, const Value& saved) {
 
 }  // namespace
 
+Window::Window(int64_t length, const Parallelism& parallelism)
+    : length_(length), parallelism_(parallelism) {
+  prepare_next();
+}
+
+/// Told after a backward pass, and not in `autocast`, which a loop in fp32 may leave out.
+void Window::prepare_next() {
+  if (length_ > 1 && parallelism_.set_sync)
+    parallelism_.set_sync(count_ + 1 >= length_, count_ == 0);
+}
+
+void Window::hold(const std::vector<at::Tensor>& parameters, bool may_be_saved) {
+  const std::vector<at::Tensor> local = may_be_saved && parallelism_.shards
+                                            ? LocalGradients(parameters, parallelism_).parameters
+                                            : std::vector<at::Tensor>();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor gradient = std::exchange(parameters[i].mutable_grad(), {});
+    if (!gradient.defined()) continue;
+    held_[parameters[i].unsafeGetTensorImpl()] = {gradient,
+                                                  local.empty() ? gradient : local[i].grad()};
+  }
+}
+
 void Window::hand_back(const std::vector<at::Tensor>& parameters) {
   for (const at::Tensor& parameter : parameters) {
     auto held = held_.extract(parameter.unsafeGetTensorImpl());
-    parameter.mutable_grad() = held ? std::move(held.mapped()) : at::Tensor();
+    parameter.mutable_grad() = held ? std::move(held.mapped().gradient) : at::Tensor();
   }
   held_.clear();
 }
@@ -68,50 +96,56 @@ void Window::add(const std::vector<at::Tensor>& parameters, const at::Tensor& lo
   }
   if (length_ > 1) share = share.div(length_);
 
-  const auto hold = [&] {
-    for (const at::Tensor& parameter : parameters) {
-      if (!parameter.grad().defined()) continue;
-      held_[parameter.unsafeGetTensorImpl()] = std::exchange(parameter.mutable_grad(), {});
-    }
-  };
   hand_back(parameters);
   try {
     scaler.scale(share).backward();
   } catch (...) {
-    if (count_ > 0) hold();  // A loop that survives the error keeps the earlier micro-batches.
+    // A loop that survives the error keeps the earlier micro-batches.
+    if (count_ > 0) hold(parameters, true);
     throw;
   }
-  hold();
   ++count_;
+  hold(parameters, !full());
   total_weight_ = std::move(total);
+  averaged_ = length_ == 1 || !parallelism_.synced || parallelism_.synced();
+  if (!full()) prepare_next();
 }
 
-void Window::end(const std::vector<at::Tensor>& parameters) {
+LocalGradients Window::end(const std::vector<at::Tensor>& parameters) {
   const at::NoGradGuard no_grad;
   hand_back(parameters);
+  if (!averaged_) average_gradients(parameters, parallelism_);
+  LocalGradients local(parameters, parallelism_);
   const auto length = static_cast<double>(length_);
   if (total_weight_.defined()) {
-    multiply(dense_gradients(parameters),
-             at::where(total_weight_.gt(0), total_weight_.reciprocal().mul(length), 0.0));
+    const at::Tensor total =
+        sum_over_ranks(total_weight_, parameters.front().device(), parallelism_);
+    const double shares = length * static_cast<double>(parallelism_.size);
+    multiply(dense_gradients(local.parameters),
+             at::where(total.gt(0), total.reciprocal().mul(shares), 0.0));
   } else if (count_ != length_) {
-    for (const at::Tensor& gradient : dense_gradients(parameters)) {
+    for (const at::Tensor& gradient : dense_gradients(local.parameters)) {
       gradient.mul_(length / static_cast<double>(count_));
     }
   }
   count_ = 0;
   total_weight_.reset();
+  prepare_next();
+  return local;
 }
 
 Value Window::state_dict(const NamedTensors& parameters, double scale) const {
   Value::Dict gradients;
   for (const auto& [name, parameter] : parameters) {
     const auto held = held_.find(parameter.unsafeGetTensorImpl());
-    if (held != held_.end()) gradients.emplace_back(name, stored(held->second));
+    if (held != held_.end()) gradients.emplace_back(name, stored(held->second.local));
   }
-  return Value::Dict{{"count", count_},
-                     {"total_weight", total_weight_.defined() ? Value(total_weight_) : Value()},
-                     {"factor", scale / static_cast<double>(length_)},
-                     {"gradients", std::move(gradients)}};
+  Value::Dict state{{"count", count_},
+                    {"total_weight", total_weight_.defined() ? Value(total_weight_) : Value()},
+                    {"factor", scale / static_cast<double>(length_)},
+                    {"gradients", std::move(gradients)}};
+  if (parallelism_.size > 1) state.emplace_back("ranks", parallelism_.size);
+  return state;
 }
 
 std::vector<std::string> Window::mismatches(const Value& saved, const NamedTensors& parameters) {
@@ -120,7 +154,9 @@ std::vector<std::string> Window::mismatches(const Value& saved, const NamedTenso
   for (const auto& [name, gradient] : saved.at("gradients").as<Value::Dict>()) {
     const auto parameter = known.find(name.as<std::string>());
     const auto* tensor = gradient.get_if<at::Tensor>();
-    if (parameter == known.end() || (tensor && tensor->sizes() != parameter->second.sizes())) {
+    // With several ranks, it may be a shard.
+    if (parameter == known.end() ||
+        (tensor && ranks_of(saved) == 1 && tensor->sizes() != parameter->second.sizes())) {
       problems.push_back(
           fmt::format("The saved gradient of {} fits no parameter.", name.describe()));
     }
@@ -134,15 +170,31 @@ void Window::load_state_dict(const Value& state, const NamedTensors& parameters,
   // Not 1 if the run now has another precision or window length.
   const double change = scale / static_cast<double>(length_) / state.at("factor").as<double>();
   held_.clear();
+  total_weight_.reset();
+  count_ = state.at("count").as<int64_t>();
+  if (count_ > 0 && ranks_of(state) != parallelism_.size) {
+    warn(
+        "the gradients of {} micro-batch(es) in an open window were dropped, since they were saved "
+        "on {} rank(s).",
+        count_, ranks_of(state));
+    count_ = 0;
+  }
+  averaged_ = !parallelism_.synced;
+  prepare_next();
+  if (count_ == 0) return;
+
   for (const auto& [name, value] : state.at("gradients").as<Value::Dict>()) {
     const at::Tensor& parameter = known.at(name.as<std::string>());
-    const at::Tensor gradient = gradient_for(parameter, value);
-    if (change != 1) gradient.mul_(change);
-    held_[parameter.unsafeGetTensorImpl()] = gradient;
+    const auto* shard = parallelism_.shards ? value.get_if<at::Tensor>() : nullptr;
+    parameter.mutable_grad() =
+        shard != nullptr ? at::empty_like(parameter) : gradient_for(parameter, value);
+    hold({parameter}, true);
+    const at::Tensor& local = held_.at(parameter.unsafeGetTensorImpl()).local;
+    if (shard != nullptr) local.copy_(*shard);
+    if (change != 1) local.mul_(change);
   }
-  count_ = state.at("count").as<int64_t>();
-  const Value& total = state.at("total_weight");
-  total_weight_ = total.is_none() ? at::Tensor() : total.as<at::Tensor>().cpu();
+  if (const Value& total = state.at("total_weight"); !total.is_none())
+    total_weight_ = total.as<at::Tensor>().cpu();
 }
 
 }  // namespace dlrt

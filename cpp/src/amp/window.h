@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "dlrt/grad_scaler.h"
+#include "amp/parallel.h"
 
 namespace dlrt {
 
@@ -15,7 +15,7 @@ namespace dlrt {
 /// loss leaves there can be thrown away, as a GAN's discriminator needs.
 class Window {
  public:
-  explicit Window(int64_t length) : length_(length) {}
+  Window(int64_t length, const Parallelism& parallelism);
 
   int64_t count() const { return count_; }
   bool full() const { return count_ >= length_; }
@@ -24,7 +24,7 @@ class Window {
            const std::optional<at::Tensor>& weight, GradScaler& scaler);
 
   /// Leaves the (still scaled) gradient of the weighted mean loss in the parameters, and empties.
-  void end(const std::vector<at::Tensor>& parameters);
+  LocalGradients end(const std::vector<at::Tensor>& parameters);
 
   /// `parameters` name the gradients, and `scale` is the loss scale that they carry.
   Value state_dict(const NamedTensors& parameters, double scale) const;
@@ -33,11 +33,20 @@ class Window {
 
  private:
   void hand_back(const std::vector<at::Tensor>& parameters);
+  void hold(const std::vector<at::Tensor>& parameters, bool may_be_saved);
+  void prepare_next();
+
+  struct Held {
+    at::Tensor gradient;
+    at::Tensor local;  ///< What is saved of it.
+  };
 
   int64_t length_;
+  const Parallelism& parallelism_;
+  bool averaged_ = true;  ///< Whether the gradients are already the ranks' mean.
   int64_t count_ = 0;
   at::Tensor total_weight_;  ///< Undefined while every weight has been the default, 1.
-  std::unordered_map<const c10::TensorImpl*, at::Tensor> held_;
+  std::unordered_map<const c10::TensorImpl*, Held> held_;
 };
 
 }  // namespace dlrt

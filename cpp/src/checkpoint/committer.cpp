@@ -1,13 +1,14 @@
 #include "checkpoint/committer.h"
 
+#include "checkpoint/reports.h"
 #include "checkpoint/writer.h"
 #include "support/report.h"
 #include "support/threads.h"
 
 namespace dlrt {
 
-Committer::Committer(RunDirectory& run, Retention retention)
-    : run_(run), retention_(std::move(retention)) {}
+Committer::Committer(RunDirectory& run, Ranks& ranks, Retention retention)
+    : run_(run), ranks_(ranks), retention_(std::move(retention)) {}
 
 Committer::~Committer() {
   const std::scoped_lock lock(mutex_);
@@ -21,21 +22,27 @@ Attempt Committer::save(const CheckpointId& id, std::shared_ptr<Snapshot> snapsh
   enqueue([this, id, snapshot = std::move(snapshot), outcome] {
     bool committed = false;
     try {
-      committed = commit(id, *snapshot);
+      const std::optional<Share>& share = snapshot->share();
+      committed = share ? commit_together(id, *snapshot, *share) : commit(id, *snapshot);
+    } catch (const Halted&) {
+      outcome->set_value(false);
+      return;
     } catch (const std::exception& error) {
       const std::exception_ptr failure = explain(id, *snapshot, error);
       snapshot->abandon(failure);
       keep_failure(failure);
       outcome->set_exception(failure);
+      run_.settle(id);
       run_.sweep();
       return;
     }
     try {
-      if (committed) run_.retire(expired(run_.entries(), retention_));
+      if (committed && ranks_.leads()) run_.retire(expired(run_.entries(), retention_));
     } catch (const std::exception& error) {
       warn("saved {}, but cannot prune older checkpoints: {}", id.name(), error.what());
     }
     outcome->set_value(committed);
+    run_.settle(id);
     run_.sweep();
   });
   return attempt;
@@ -49,10 +56,66 @@ bool Committer::commit(const CheckpointId& id, Snapshot& snapshot) {
   manifest.parent = parent_;
   write_text(run_.disk(), directory / manifest_name, encode_manifest(manifest));
   if (!snapshot.intact()) return false;
+  publish(id, manifest);
+  return true;
+}
+
+/// Each rank writes its part and reports it; rank 0 then adds the manifest and commits.
+bool Committer::commit_together(const CheckpointId& id, Snapshot& snapshot, const Share& share) {
+  Path directory;
+  const auto write_part = [&]() -> std::string {
+    try {
+      snapshot.await_writing();
+      directory = run_.begin(id);
+      ranks_.await(run_.path(), [&] { return run_.shows(directory.filename()); });
+      write_tensor_files(run_.disk(), directory, snapshot);
+      const std::string text = encode_manifest(snapshot.manifest());
+      write_text(run_.disk(), directory / part_name(ranks_.rank()), text);
+      run_.disk().sync_directory(directory);
+      return snapshot.intact() ? write_report(share, snapshot.manifest(), text) : "";
+    } catch (...) {
+      snapshot.abandon(std::current_exception());  // The trainer must not wait for the other ranks.
+      throw;
+    }
+  };
+  const auto conclude = [&](const std::vector<std::string>& reports) -> std::string {
+    if (std::ranges::count(reports, "") > 0) return "spoiled";
+    Merged merged = merge_reports(share, reports);
+    if (merged.dissenter) return std::to_string(*merged.dissenter);
+    Manifest& manifest = merged.manifest;
+    manifest.step = id.step;
+    manifest.parent = parent_;
+    manifest.environment = snapshot.manifest().environment;
+    write_text(run_.disk(), directory / manifest_name, encode_manifest(manifest));
+    publish(id, manifest);
+    if (!merged.drifts.empty() && !std::exchange(warned_of_drift_, true)) {
+      warn(
+          "these tensors differ between ranks, but are stored once, so a resume would change them. "
+          "If they should differ, wrap them in dlrt.PerRank.{}",
+          indented(merged.drifts));
+    }
+    return "committed";
+  };
+
+  const std::string purpose = fmt::format("the save of step {}", id.step);
+  const std::string verdict = ranks_.combine(purpose, write_part, conclude);
+  if (verdict == "committed") parent_ = id;
+  if (verdict == "committed" || verdict == "spoiled") return verdict == "committed";
+  const int dissenter = std::stoi(verdict);
+  throw CheckpointError(ranks_.combine(
+      purpose, [&] { return ranks_.rank() == dissenter ? encode_manifest(share.common) : ""; },
+      [&](const std::vector<std::string>& texts) {
+        return fmt::format(
+            "the state differs between ranks 0 and {}. Wrap what is each rank's own in "
+            "dlrt.PerRank.{}",
+            dissenter, indented(disagreements(share.common, parse_manifest(texts[dissenter]))));
+      }));
+}
+
+void Committer::publish(const CheckpointId& id, const Manifest& manifest) {
   run_.commit(id, manifest.nonfinite.empty());
   parent_ = id;
   warn_of_risks(id, manifest);
-  return true;
 }
 
 std::exception_ptr Committer::explain(const CheckpointId& id, const Snapshot& snapshot,
@@ -89,6 +152,7 @@ void Committer::warn_of_risks(const CheckpointId& id, const Manifest& manifest) 
 }
 
 void Committer::record(const CheckpointId& id, Metrics metrics) {
+  if (!ranks_.leads()) return;
   enqueue([this, id, metrics = std::move(metrics)] {
     if (retention_.keep_best && ranking_ != Ranking::Settled) {
       const bool ranks = metrics.contains(retention_.keep_best->metric);
@@ -113,6 +177,10 @@ void Committer::set_status(const char* status, int64_t step) {
       warn("cannot record that the run is {}: {}", status, error.what());
     }
   });
+}
+
+void Committer::withdraw() {
+  enqueue([this] { ranks_.withdraw(); });
 }
 
 void Committer::enqueue(std::function<void()> job) {

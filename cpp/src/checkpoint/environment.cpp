@@ -51,19 +51,19 @@ std::string accelerator() {
 
 }  // namespace
 
-Environment current_environment() {
+Environment current_environment(int ranks) {
   static const std::string cpu = processor();
   return {{"accelerator", accelerator()},
           {"cpu", cpu},
           {"dlrt", DLRT_VERSION},
-          {"ranks", "1"},
+          {"ranks", std::to_string(ranks)},
           {"threads", std::to_string(at::get_num_threads())},
           {"torch", TORCH_VERSION}};
 }
 
-std::vector<std::string> changes_since(const Environment& recorded) {
+std::vector<std::string> changes_since(const Environment& recorded, int ranks) {
   std::vector<std::string> changes;
-  for (const auto& [name, now] : current_environment()) {
+  for (const auto& [name, now] : current_environment(ranks)) {
     const auto then = recorded.find(name);
     if (then != recorded.end() && then->second != now) {
       changes.push_back(fmt::format("{} was {} and is {}.", name, then->second, now));

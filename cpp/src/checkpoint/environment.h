@@ -7,9 +7,9 @@
 
 namespace dlrt {
 
-Environment current_environment();
+Environment current_environment(int ranks);
 
 /// How the present environment differs from a recorded one, one line a change.
-std::vector<std::string> changes_since(const Environment& recorded);
+std::vector<std::string> changes_since(const Environment& recorded, int ranks);
 
 }  // namespace dlrt

@@ -108,6 +108,11 @@ Fit fit_optimizer(const Value& live, const Value& saved) {
   match_names(live.at("parameters"), saved.at("parameters"), "optimizer", fit, compare,
               [](const std::string&, const Value&) {});
 
+  if (const Value* held = live.find("held")) {  // The rest of the state is other ranks'.
+    const ByName own = by_name(*held);
+    std::erase_if(fitting, [&](const std::string& name) { return !own.contains(name); });
+  }
+
   Value::Dict tree = saved.as<Value::Dict>();
   for (auto& [key, value] : tree) {
     if (key.as<std::string>() != "state") continue;

@@ -5,6 +5,7 @@
 
 #include "checkpoint/extent.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/share.h"
 #include "dlrt/checkpoint.h"
 
 namespace dlrt {
@@ -23,9 +24,10 @@ struct Layout {
   Manifest manifest;                ///< With no files or chunks yet.
   std::vector<FilePlan> files;      ///< The deferred ones last.
   std::vector<at::Tensor> sources;  ///< One for each of the manifest's tensors.
+  std::optional<Share> share;       ///< With several ranks. The manifest is then this one's part.
 };
 
 /// Takes the state of each object and lays it out. Refuses, by its path, what cannot be stored.
-Layout lay_out(const State& state, const Value& random, Overlap overlap);
+Layout lay_out(const State& state, const Value& random, Overlap overlap, int rank, int ranks);
 
 }  // namespace dlrt

@@ -1,24 +1,34 @@
 #pragma once
 
-#include "checkpoint/manifest.h"
-#include "checkpoint/staging.h"
+#include "checkpoint/binder.h"
 #include "dlrt/checkpoint.h"
 
 namespace dlrt {
 
-/// One checkpoint, with its manifest read.
-struct Stored {
-  FileSystem& disk;
-  Path path;
-  Manifest manifest;
+/// Loads one rank's objects, in two steps, so that the ranks can agree in between.
+class Loading {
+ public:
+  /// Reads and verifies what `objects` need, and `random` unless it is null. Changes none of them.
+  /// Throws `Damage`, or a `CheckpointError` for a mismatch.
+  Loading(Stored& checkpoint, int rank, const State& objects, Stateful* random, bool strict,
+          Staging& staging);
+
+  void apply();
+
+ private:
+  struct Load {
+    Stateful* object;
+    Value live;
+    Value state;
+  };
+
+  Binder binder_;
+  Stateful* random_;
+  std::vector<Load> loads_;
+  std::vector<std::string> warnings_;
 };
 
-/// Loads `objects`, and `random` unless it is null. Throws `Damage`, or a `CheckpointError` for
-/// a mismatch, before it changes any of them.
-void load_objects(const Stored& checkpoint, const State& objects, Stateful* random, bool strict,
-                  Staging& staging);
-
-/// The checkpoint's whole state, in new tensors on the CPU.
-Value load_tree(const Stored& checkpoint, Staging& staging);
+/// The checkpoint's whole state, in new tensors on the CPU, as `read_checkpoint` gives it.
+Value load_tree(Stored& checkpoint, Staging& staging);
 
 }  // namespace dlrt

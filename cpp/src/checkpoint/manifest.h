@@ -15,7 +15,8 @@
 // manifest.json, which docs/format.md specifies.
 namespace dlrt {
 
-constexpr int format_version = 1;
+/// One process writes version 1, and several ranks version 2.
+constexpr int format_version = 2;
 constexpr const char* manifest_name = "manifest.json";
 constexpr size_t max_manifest_bytes = size_t{128} << 20;
 constexpr size_t max_dimensions = 64;
@@ -53,14 +54,43 @@ struct TensorRecord {
   std::vector<int64_t> shape;
   std::vector<int64_t> dim_order;  ///< Outermost first, in memory; empty if row-major.
   std::string device;              ///< Its type, such as "cuda".
-  std::vector<Chunk> chunks;       ///< None if it is empty.
+  std::vector<Chunk> chunks;       ///< None if it is empty, or has a grid.
+  std::optional<size_t> grid;      ///< Says which ranks' parts hold it.
 };
+
+/// A box of a tensor, and the rank whose part holds it.
+struct Cell {
+  int64_t rank = 0;
+  std::vector<int64_t> offset;
+  std::vector<int64_t> shape;
+
+  auto operator<=>(const Cell&) const = default;
+};
+using Grid = std::vector<Cell>;
+
+/// What one of several ranks wrote: tensor files, and a manifest of its own that lists them.
+struct PartRecord {
+  std::string hash;  ///< Of that manifest's file.
+  std::vector<std::string> files;
+};
+
+std::string part_name(size_t rank);
 
 /// What must stay the same for a resumed run to give the same bits.
 using Environment = std::map<std::string, std::string>;
 
 /// In a manifest's trees a tensor is `Tagged{tensor_tag, {its index in tensors}}`.
 constexpr const char* tensor_tag = "tensor";
+/// A value that is each rank's own is `Tagged{own_tag, {its index in each part's list}}`.
+constexpr const char* own_tag = "dlrt.own";
+
+inline Value reference(const char* tag, size_t index) {
+  return Value::Tagged{tag, Value::List{index}};
+}
+/// The index, if `node` is such a reference.
+std::optional<size_t> referent(const char* tag, const Value& node);
+/// The tree of a manifest whose tensors have been put after `count` others.
+Value with_tensors_after(size_t count, const Value& tree);
 
 struct Manifest {
   int64_t step = 0;
@@ -69,8 +99,10 @@ struct Manifest {
   std::vector<std::string> nonfinite;  ///< The models' tensors that hold NaN or infinity.
   std::vector<FileRecord> files;
   std::vector<TensorRecord> tensors;
-  Value state;  ///< A dict of the state's objects.
-  Value ranks;  ///< A list with a dict for each rank.
+  Value state;                    ///< A dict of the state's objects.
+  Value ranks;                    ///< A list with the writer's own dict; empty if there are parts.
+  std::vector<PartRecord> parts;  ///< By rank.
+  std::vector<Grid> grids;
 };
 
 std::string encode_manifest(const Manifest& manifest);
@@ -78,8 +110,12 @@ std::string encode_manifest(const Manifest& manifest);
 /// Returns only a manifest whose every index, range and path is safe to use; else throws `Damage`.
 Manifest decode_manifest(std::string_view text);
 
+/// The same without those checks, for what is not on a disk yet.
+Manifest parse_manifest(std::string_view text);
+
 /// Reads and decodes the manifest in a checkpoint's directory. Errors name the file.
 Manifest load_manifest(FileSystem& disk, const Path& checkpoint);
+Manifest load_part(FileSystem& disk, const Path& checkpoint, size_t rank, const PartRecord& record);
 
 /// The bytes around a manifest's body: `envelope_start` + hash + `envelope_middle` + body + "}\n".
 constexpr std::string_view envelope_start = R"({"xxh3":")";

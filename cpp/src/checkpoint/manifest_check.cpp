@@ -27,24 +27,29 @@ size_t checked_bytes(const std::vector<int64_t>& shape, c10::ScalarType dtype) {
   return std::ranges::count(shape, 0) > 0 ? 0 : static_cast<size_t>(extent);
 }
 
-/// The chunks must form a grid: each dimension is cut into intervals, and each cell appears once.
-void check_tiling(const TensorRecord& tensor) {
-  std::set<std::vector<int64_t>> corners;
-  for (const Chunk& chunk : tensor.chunks) corners.insert(chunk.offset);
+/// The boxes must form a grid: each dimension is cut into intervals, and each cell appears once.
+template <class Box>
+void check_tiling(const std::vector<int64_t>& shape, const std::vector<Box>& boxes) {
   constexpr const char* problem = "a tensor's chunks do not tile it";
+  std::set<std::vector<int64_t>> corners;
+  for (const Box& box : boxes) {
+    expect(box.offset.size() == shape.size() && box.shape.size() == shape.size(),
+           "a chunk and its tensor differ in their dimensions");
+    corners.insert(box.offset);
+  }
   size_t cells = 1;
-  for (size_t dim = 0; dim < tensor.shape.size(); ++dim) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
     std::set<std::pair<int64_t, int64_t>> intervals;
-    for (const Chunk& chunk : tensor.chunks) intervals.emplace(chunk.offset[dim], chunk.shape[dim]);
+    for (const Box& box : boxes) intervals.emplace(box.offset[dim], box.shape[dim]);
     int64_t end = 0;
     for (const auto& [begin, size] : intervals) {
-      expect(begin == end && size > 0 && size <= tensor.shape[dim] - end, problem);
+      expect(begin == end && size > 0 && size <= shape[dim] - end, problem);
       end += size;
     }
-    expect(end == tensor.shape[dim], problem);
+    expect(end == shape[dim], problem);
     cells *= intervals.size();
   }
-  expect(cells == tensor.chunks.size() && cells == corners.size(), problem);
+  expect(cells == boxes.size() && cells == corners.size(), problem);
 }
 
 void check_tensor(const TensorRecord& tensor, const std::vector<FileRecord>& files) {
@@ -54,12 +59,15 @@ void check_tensor(const TensorRecord& tensor, const std::vector<FileRecord>& fil
     expect(std::ranges::is_permutation(tensor.dim_order, dims), "a tensor has a bad dim_order");
   }
   if (checked_bytes(tensor.shape, tensor.dtype) == 0) {
-    expect(tensor.chunks.empty(), "an empty tensor has chunks");
+    expect(tensor.chunks.empty() && !tensor.grid, "an empty tensor has chunks");
     return;
   }
+  if (tensor.grid) {
+    expect(tensor.chunks.empty(), "a tensor has both chunks and a grid");
+    return;
+  }
+  check_tiling(tensor.shape, tensor.chunks);
   for (const Chunk& chunk : tensor.chunks) {
-    expect(chunk.offset.size() == tensor.shape.size() && chunk.shape.size() == tensor.shape.size(),
-           "a chunk and its tensor differ in their dimensions");
     expect(chunk.bytes == checked_bytes(chunk.shape, tensor.dtype),
            "a chunk's length does not match its shape");
     expect(chunk.file < files.size(), "a chunk lies in a file that is not listed");
@@ -68,7 +76,22 @@ void check_tensor(const TensorRecord& tensor, const std::vector<FileRecord>& fil
            "a chunk lies outside its file's data");
     expect(chunk.begin % c10::elementSize(tensor.dtype) == 0, "a chunk is misaligned");
   }
-  check_tiling(tensor);
+}
+
+void check_parts(const Manifest& manifest) {
+  for (const PartRecord& part : manifest.parts) {
+    expect(std::ranges::all_of(part.files, is_safe_path), "it names a file outside the checkpoint");
+  }
+  std::set<std::pair<size_t, std::vector<int64_t>>> checked;
+  for (const TensorRecord& tensor : manifest.tensors) {
+    if (!tensor.grid || !checked.emplace(*tensor.grid, tensor.shape).second) continue;
+    expect(*tensor.grid < manifest.grids.size(), "a tensor has a grid that is not listed");
+    check_tiling(tensor.shape, manifest.grids[*tensor.grid]);
+    for (const Cell& cell : manifest.grids[*tensor.grid]) {
+      expect(cell.rank >= 0 && cell.rank < std::ssize(manifest.parts),
+             "a tensor lies in a part that is not listed");
+    }
+  }
 }
 
 }  // namespace
@@ -77,7 +100,7 @@ void check_manifest(const Manifest& manifest) {
   expect(manifest.step >= 0 && manifest.step <= max_step, "its step is out of range");
   expect(manifest.state.get_if<Value::Dict>() != nullptr, "its state is not a dict");
   const auto* ranks = manifest.ranks.get_if<Value::List>();
-  expect(ranks != nullptr && !ranks->empty(), "it lists no rank");
+  expect(ranks != nullptr && ranks->empty() != manifest.parts.empty(), "it lists no rank");
   for (const Value& rank : *ranks) {
     expect(rank.get_if<Value::Dict>() != nullptr && rank.find("random") != nullptr,
            "a rank has no random state");
@@ -98,6 +121,7 @@ void check_manifest(const Manifest& manifest) {
       ranges.emplace_back(chunk.file, chunk.begin, chunk.begin + chunk.bytes);
     }
   }
+  check_parts(manifest);
   std::ranges::sort(ranges);
   for (size_t i = 1; i < ranges.size(); ++i) {
     const auto& [file, begin, end] = ranges[i];

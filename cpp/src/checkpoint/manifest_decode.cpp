@@ -110,6 +110,7 @@ TensorRecord decode_tensor(const json& node) {
                       .shape = decode_sizes(node.at("shape")),
                       .device = node.at("device")};
   if (node.contains("dim_order")) tensor.dim_order = decode_sizes(node["dim_order"]);
+  if (node.contains("grid")) tensor.grid = decode_count(node["grid"]);
   for (const json& chunk : items_of(node.at("chunks"))) {
     tensor.chunks.push_back({.file = decode_count(chunk.at("file")),
                              .begin = decode_count(chunk.at("begin")),
@@ -122,8 +123,9 @@ TensorRecord decode_tensor(const json& node) {
 }
 
 Manifest decode_body(const json& body) {
-  if (const int64_t version = decode_integer(body.at("version")); version != format_version) {
-    expect(version > format_version, "it has no valid version");
+  const int64_t version = decode_integer(body.at("version"));
+  expect(version >= 1, "it has no valid version");
+  if (version > format_version) {
     fail<CheckpointError>("it has format version {}, and this dlrt reads up to {}. Upgrade dlrt.",
                           version, format_version);
   }
@@ -146,7 +148,35 @@ Manifest decode_body(const json& body) {
   }
   manifest.state = decode_tree(body.at("state"), manifest.tensors.size());
   manifest.ranks = decode_tree(body.at("ranks"), manifest.tensors.size());
+  if (version == 1) return manifest;
+
+  for (const json& part : items_of(body.at("parts"))) {
+    manifest.parts.push_back({part.at("xxh3"), part.at("files")});
+  }
+  for (const json& cells : items_of(body.at("grids"))) {
+    Grid& grid = manifest.grids.emplace_back();
+    for (const json& cell : items_of(cells)) {
+      grid.push_back(
+          {decode_integer(cell.at(0)), decode_sizes(cell.at(1)), decode_sizes(cell.at(2))});
+    }
+  }
   return manifest;
+}
+
+/// With a `hash`, the file must have it.
+Manifest load_file(FileSystem& disk, const Path& path, const std::string* hash) {
+  try {
+    const std::string text = read_text(disk, path, max_manifest_bytes);
+    expect(hash == nullptr || hash_of(std::as_bytes(std::span(text))) == *hash,
+           "it does not match its checksum");
+    return decode_manifest(text);
+  } catch (const std::system_error& error) {
+    throw_unreadable(error);
+  } catch (const Damage& error) {
+    fail<Damage>("{}: {}", path.string(), error.what());
+  } catch (const CheckpointError& error) {
+    fail<CheckpointError>("cannot read {}: {}", path.string(), error.what());
+  }
 }
 
 }  // namespace
@@ -158,29 +188,29 @@ void throw_unreadable(const std::system_error& error) {
   fail<CheckpointError>("cannot read {}. Nothing was changed.", error.what());
 }
 
-Manifest decode_manifest(std::string_view text) {
+Manifest parse_manifest(std::string_view text) {
   const std::string_view body = unseal(text);
   check_nesting(body);
   try {
-    Manifest manifest = decode_body(json::parse(body));
-    check_manifest(manifest);
-    return manifest;
+    return decode_body(json::parse(body));
   } catch (const json::exception& error) {
     fail<Damage>("it is malformed ({:.200})", error.what());
   }
 }
 
+Manifest decode_manifest(std::string_view text) {
+  Manifest manifest = parse_manifest(text);
+  check_manifest(manifest);
+  return manifest;
+}
+
 Manifest load_manifest(FileSystem& disk, const Path& checkpoint) {
-  const Path path = checkpoint / manifest_name;
-  try {
-    return decode_manifest(read_text(disk, path, max_manifest_bytes));
-  } catch (const std::system_error& error) {
-    throw_unreadable(error);
-  } catch (const Damage& error) {
-    fail<Damage>("{}: {}", path.string(), error.what());
-  } catch (const CheckpointError& error) {
-    fail<CheckpointError>("cannot read {}: {}", path.string(), error.what());
-  }
+  return load_file(disk, checkpoint / manifest_name, nullptr);
+}
+
+Manifest load_part(FileSystem& disk, const Path& checkpoint, size_t rank,
+                   const PartRecord& record) {
+  return load_file(disk, checkpoint / part_name(rank), &record.hash);
 }
 
 }  // namespace dlrt

@@ -6,6 +6,7 @@
 #include "checkpoint/manifest.h"
 #include "support/hash.h"
 #include "support/report.h"
+#include "support/tree.h"
 
 namespace dlrt {
 namespace {
@@ -56,6 +57,7 @@ json encode_tensor(const TensorRecord& tensor) {
   result["shape"] = tensor.shape;
   result["device"] = tensor.device;
   if (!tensor.dim_order.empty()) result["dim_order"] = tensor.dim_order;
+  if (tensor.grid) result["grid"] = *tensor.grid;
   json& chunks = result["chunks"] = json::array();
   for (const Chunk& chunk : tensor.chunks) {
     json& entry = chunks.emplace_back();
@@ -71,6 +73,24 @@ json encode_tensor(const TensorRecord& tensor) {
 
 }  // namespace
 
+std::string part_name(size_t rank) {
+  return fmt::format("rank-{}.json", rank);
+}
+
+std::optional<size_t> referent(const char* tag, const Value& node) {
+  const auto* tagged = node.get_if<Value::Tagged>();
+  if (tagged == nullptr || tagged->tag != tag || tagged->items.size() != 1) return std::nullopt;
+  const auto* index = tagged->items[0].get_if<int64_t>();
+  return index != nullptr ? std::optional(static_cast<size_t>(*index)) : std::nullopt;
+}
+
+Value with_tensors_after(size_t count, const Value& tree) {
+  return rewrite(tree, "", [&](const std::string&, const Value& node) {
+    const auto index = referent(tensor_tag, node);
+    return index ? std::optional(reference(tensor_tag, count + *index)) : std::nullopt;
+  });
+}
+
 std::string seal_manifest(std::string_view body) {
   return fmt::format("{}{}{}{}{}", envelope_start, hash_of(std::as_bytes(std::span(body))),
                      envelope_middle, body, envelope_end);
@@ -78,7 +98,7 @@ std::string seal_manifest(std::string_view body) {
 
 std::string encode_manifest(const Manifest& manifest) {
   json body;
-  body["version"] = format_version;
+  body["version"] = manifest.parts.empty() ? 1 : format_version;
   body["step"] = manifest.step;
   body["parent"] = manifest.parent ? json(manifest.parent->name()) : json(nullptr);
   body["environment"] = manifest.environment;
@@ -94,6 +114,15 @@ std::string encode_manifest(const Manifest& manifest) {
   }
   json& tensors = body["tensors"] = json::array();
   for (const TensorRecord& tensor : manifest.tensors) tensors.push_back(encode_tensor(tensor));
+  for (const PartRecord& part : manifest.parts) {
+    body["parts"].push_back({{"xxh3", part.hash}, {"files", part.files}});
+  }
+  if (!manifest.parts.empty()) body["grids"] = json::array();
+  for (const Grid& grid : manifest.grids) {
+    json& cells = body["grids"].emplace_back(json::array());
+    for (const Cell& cell : grid)
+      cells.push_back(json::array({cell.rank, cell.offset, cell.shape}));
+  }
 
   std::string text = seal_manifest(body.dump());
   if (text.size() > max_manifest_bytes) {

@@ -9,13 +9,14 @@ namespace {
 
 class ModelState final : public Stateful {
  public:
-  explicit ModelState(std::function<NamedTensors()> list) : list_(std::move(list)) {}
+  ModelState(std::function<NamedTensors()> list, std::function<NamedTensors()> buffers)
+      : list_(std::move(list)), buffers_(std::move(buffers)) {}
 
   Role role() const override { return Role::Model; }
 
   Value state_dict() const override {
     Value::Dict state;
-    for (auto& [name, tensor] : list_()) {
+    for (auto& [name, tensor] : all()) {
       if (tensor.defined()) state.emplace_back(std::move(name), std::move(tensor));
     }
     return state;
@@ -23,7 +24,7 @@ class ModelState final : public Stateful {
 
   void load_state_dict(const Value& state) override {
     const at::NoGradGuard no_grad;
-    const NamedTensors listed = list_();
+    const NamedTensors listed = all();
     const std::unordered_map<std::string, at::Tensor> tensors(listed.begin(), listed.end());
     for (const auto& [name, value] : state.as<Value::Dict>()) {
       tensors.at(name.as<std::string>()).copy_(value.as<at::Tensor>());
@@ -32,20 +33,34 @@ class ModelState final : public Stateful {
 
   std::vector<at::Tensor> parameters() const override {
     std::vector<at::Tensor> trainable;
-    for (auto& [name, tensor] : list_()) {
+    for (auto& [name, tensor] : all()) {
       if (tensor.defined() && tensor.requires_grad()) trainable.push_back(std::move(tensor));
     }
     return trainable;
   }
 
+  std::vector<std::string> per_rank_keys() const override {
+    std::vector<std::string> names;
+    for (auto& [name, tensor] : buffers_ ? buffers_() : NamedTensors()) names.push_back(name);
+    return names;
+  }
+
  private:
+  NamedTensors all() const {
+    NamedTensors tensors = list_();
+    if (buffers_) std::ranges::move(buffers_(), std::back_inserter(tensors));
+    return tensors;
+  }
+
   std::function<NamedTensors()> list_;
+  std::function<NamedTensors()> buffers_;
 };
 
 }  // namespace
 
-std::shared_ptr<Stateful> model_state(std::function<NamedTensors()> list) {
-  return std::make_shared<ModelState>(std::move(list));
+std::shared_ptr<Stateful> model_state(std::function<NamedTensors()> list,
+                                      std::function<NamedTensors()> buffers) {
+  return std::make_shared<ModelState>(std::move(list), std::move(buffers));
 }
 
 }  // namespace dlrt

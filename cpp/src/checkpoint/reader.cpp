@@ -17,16 +17,13 @@ constexpr size_t read_ahead = 12;
 
 }  // namespace
 
-Reader::Reader(FileSystem& disk, Path checkpoint, const Manifest& manifest, Staging& staging)
-    : disk_(disk), checkpoint_(std::move(checkpoint)), manifest_(manifest), staging_(staging) {}
-
 Reader::Source& Reader::open(size_t file) {
   if (const auto known = sources_.find(file); known != sources_.end()) return known->second;
-  const FileRecord& record = manifest_.files[file];
+  const FileRecord& record = checkpoint_.manifest.files[file];
   const bool shared = record.path.starts_with("blobs/");
-  Source source{.path = (shared ? checkpoint_.parent_path() : checkpoint_) / record.path};
+  Source source{.path = (shared ? checkpoint_.path.parent_path() : checkpoint_.path) / record.path};
   try {
-    source.file = disk_.open(source.path, Access::Direct);
+    source.file = checkpoint_.disk.open(source.path, Access::Direct);
     if (const size_t size = source.file->size(); size != record.bytes) {
       fail<Damage>("{} has {} bytes, and should have {}", source.path.string(), size, record.bytes);
     }
@@ -38,30 +35,46 @@ Reader::Source& Reader::open(size_t file) {
   return sources_.emplace(file, std::move(source)).first->second;
 }
 
-at::Tensor Reader::read_new(size_t tensor, c10::Device device) {
+std::vector<Chunk> Reader::open_chunks(size_t tensor, const Shard* box) {
+  const std::vector<int64_t>& shape = checkpoint_.manifest.tensors[tensor].shape;
+  std::vector<Chunk> chunks =
+      box != nullptr ? checkpoint_.chunks_in(tensor, box->offset, box->local.sizes())
+                     : checkpoint_.chunks_in(tensor, std::vector<int64_t>(shape.size()), shape);
+  for (const Chunk& chunk : chunks) open(chunk.file);
+  return chunks;
+}
+
+at::Tensor Reader::read_new(size_t tensor, c10::Device device, const Shard* box) {
   // The files must bear out the recorded size before any memory is spent on it.
-  for (const Chunk& chunk : manifest_.tensors[tensor].chunks) open(chunk.file);
-  at::Tensor result = allocate_like(manifest_.tensors[tensor], device);
-  add(tensor, result, false);
+  const std::vector<Chunk> chunks = open_chunks(tensor, box);
+  const TensorRecord& record = checkpoint_.manifest.tensors[tensor];
+  at::Tensor result =
+      allocate_like(record, box != nullptr ? box->local.sizes() : record.shape, device);
+  add(tensor, chunks, result, box, false);
   return result;
 }
 
-void Reader::read_into(size_t tensor, const at::Tensor& live) {
-  add(tensor, live, true);
+void Reader::read_into(size_t tensor, const at::Tensor& live, const Shard* box) {
+  add(tensor, open_chunks(tensor, box), live, box, true);
   overwritten_.push_back(live);
 }
 
-void Reader::add(size_t tensor, const at::Tensor& into, bool live) {
-  const TensorRecord& record = manifest_.tensors[tensor];
+void Reader::add(size_t tensor, const std::vector<Chunk>& chunks, const at::Tensor& into,
+                 const Shard* box, bool live) {
   devices_.push_back(into.device());
-  for (const Chunk& chunk : record.chunks) {
-    at::Tensor box = into;
-    for (int64_t dim = 0; record.chunks.size() > 1 && dim < into.dim(); ++dim) {
-      box = box.narrow(dim, chunk.offset[dim], chunk.shape[dim]);
+  for (const Chunk& chunk : chunks) {
+    Item item{checkpoint_.manifest.tensors[tensor].name, chunk.hash, into, live};
+    Excerpt excerpt{chunk.shape};
+    for (int64_t dim = 0; dim < into.dim(); ++dim) {
+      const int64_t begin = chunk.offset[dim] - (box != nullptr ? box->offset[dim] : 0);
+      const int64_t from = std::max<int64_t>(begin, 0);
+      const int64_t size = std::min(begin + chunk.shape[dim], into.size(dim)) - from;
+      if (size != into.size(dim)) item.into = item.into.detach().narrow(dim, from, size);
+      excerpt.start.push_back(from - begin);
     }
-    Source& source = open(chunk.file);
-    source.extents.push_back({chunk.begin, chunk.bytes, items_.size()});
-    items_.push_back({record.name, chunk.hash, std::move(box), live});
+    if (item.into.sizes() != chunk.shape) item.excerpt = std::move(excerpt);
+    open(chunk.file).extents.push_back({chunk.begin, chunk.bytes, items_.size()});
+    items_.push_back(std::move(item));
   }
 }
 
@@ -168,7 +181,12 @@ void Reader::read_pieces(Pass pass) {
 void Reader::scatter(Piece& piece, bool live) const {
   const auto copy = [&](const Part& part) {
     const Item& item = items_[part.item];
-    if (item.into.defined() && item.live == live) copy_in(item.into, part.offset, part.data);
+    if (!item.into.defined() || item.live != live) return;
+    if (item.excerpt) {
+      copy_in(item.into, *item.excerpt, part.offset, part.data);
+    } else {
+      copy_in(item.into, part.offset, part.data);
+    }
   };
   Staging::copies_of(piece.slab) = side_.run([&] {
     for_each_part(piece.source->extents, piece.begin, {piece.slab.get(), piece.bytes}, copy);

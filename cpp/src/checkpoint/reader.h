@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "checkpoint/extent.h"
-#include "checkpoint/manifest.h"
+#include "checkpoint/shard.h"
 #include "checkpoint/staging.h"
+#include "checkpoint/stored.h"
+#include "checkpoint/tensor_bytes.h"
 
 namespace dlrt {
 
@@ -14,12 +16,12 @@ namespace dlrt {
 /// Call `read_new` and `read_into` as needed, then `verify`, then `apply`.
 class Reader {
  public:
-  Reader(FileSystem& disk, Path checkpoint, const Manifest& manifest, Staging& staging);
+  Reader(Stored& checkpoint, Staging& staging) : checkpoint_(checkpoint), staging_(staging) {}
 
-  /// A new tensor, which `verify` fills.
-  at::Tensor read_new(size_t tensor, c10::Device device);
+  /// A new tensor, which `verify` fills: with the whole of the saved one, or with a shard's box.
+  at::Tensor read_new(size_t tensor, c10::Device device, const Shard* box = nullptr);
   /// Has `apply` overwrite a tensor that is in use.
-  void read_into(size_t tensor, const at::Tensor& live);
+  void read_into(size_t tensor, const at::Tensor& live, const Shard* box = nullptr);
 
   /// Reads everything once, and changes no tensor that is in use. Throws `Damage`.
   void verify();
@@ -35,10 +37,11 @@ class Reader {
   };
   /// A chunk, or a file's header, which goes nowhere.
   struct Item {
-    std::string_view name;
-    std::string_view hash;
+    std::string name;
+    std::string hash;
     at::Tensor into;
     bool live = false;
+    std::optional<Excerpt> excerpt;  ///< If only some of the chunk is wanted.
   };
   struct Piece {
     const Source* source = nullptr;
@@ -50,14 +53,14 @@ class Reader {
   enum class Pass { Verify, VerifyAndHold, Apply };
 
   Source& open(size_t file);
-  void add(size_t tensor, const at::Tensor& into, bool live);
+  std::vector<Chunk> open_chunks(size_t tensor, const Shard* box);
+  void add(size_t tensor, const std::vector<Chunk>& chunks, const at::Tensor& into,
+           const Shard* box, bool live);
   std::vector<Piece> cut_into_pieces();
   void read_pieces(Pass pass);
   void scatter(Piece& piece, bool live) const;
 
-  FileSystem& disk_;
-  Path checkpoint_;
-  const Manifest& manifest_;
+  Stored& checkpoint_;
   Staging& staging_;
   std::vector<c10::Device> devices_;
   SideStreams side_;

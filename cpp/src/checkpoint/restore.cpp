@@ -22,19 +22,32 @@ State selected(const State& state, const RestoreOptions& options) {
   return chosen;
 }
 
-void load_stored(const Stored& checkpoint, const RestoreTarget& target,
-                 const RestoreOptions& options) {
-  load_objects(checkpoint, selected(target.state, options), options.only ? nullptr : &target.random,
-               options.strict, target.staging);
-  const Manifest& manifest = checkpoint.manifest;
+/// Loads the checkpoint at `path`. On `Damage`, `stored` holds its manifest if that was readable.
+int64_t load_stored(RunDirectory& run, const Path& path, std::unique_ptr<Stored>& stored,
+                    const RestoreTarget& target, const RestoreOptions& options) {
+  Ranks& ranks = target.ranks;
+  std::unique_ptr<Loading> loading;
+  ranks.each("the restore of " + path.filename().string(), [&] {
+    const RunDirectory parent(run.shared_disk(), path.parent_path());
+    ranks.await(parent.path(), [&] { return parent.shows(path.filename()); });
+    stored = std::make_unique<Stored>(run.disk(), path);
+    loading = std::make_unique<Loading>(*stored, ranks.rank(), selected(target.state, options),
+                                        options.only ? nullptr : &target.random, options.strict,
+                                        target.staging);
+  });
+  loading->apply();
+  const Manifest& manifest = stored->manifest;
+  if (!ranks.leads()) return manifest.step;
   if (!manifest.nonfinite.empty()) {
     warn("{} holds NaN or infinity in {}. To go back, pass restore() an earlier step.",
-         checkpoint.path.string(), manifest.nonfinite.front());
+         path.string(), manifest.nonfinite.front());
   }
-  if (const auto changes = changes_since(manifest.environment); !options.only && !changes.empty()) {
+  if (const auto changes = changes_since(manifest.environment, ranks.size());
+      !options.only && !changes.empty()) {
     warn("{} was saved on a different set-up, so the run may not repeat to the bit:{}",
-         checkpoint.path.string(), indented(changes));
+         path.string(), indented(changes));
   }
+  return manifest.step;
 }
 
 std::deque<CheckpointId> candidates(RunDirectory& run, const RestoreTarget& target,
@@ -61,48 +74,57 @@ std::deque<CheckpointId> candidates(RunDirectory& run, const RestoreTarget& targ
 
 Restored restore_first_good(RunDirectory& run, const RestoreTarget& target,
                             const RestoreOptions& options) {
-  std::deque<CheckpointId> queue = candidates(run, target, options);
+  std::deque<CheckpointId> queue;  // Only rank 0 has one, and knows of the damage.
   std::vector<std::string> damage;
-  while (!queue.empty()) {
-    const CheckpointId id = queue.front();
-    queue.pop_front();
-    Stored checkpoint{run.disk(), run.path() / id.name()};
+  bool is_listed = false;
+  const auto pick = [&]() -> std::string {
+    if (!std::exchange(is_listed, true)) queue = candidates(run, target, options);
+    if (!queue.empty()) return queue.front().name();
+    if (damage.empty()) return "";
+    fail<CheckpointError>(
+        "cannot restore from {}: every checkpoint that would do is damaged:{}\n  Nothing was "
+        "changed. Bring back a good copy, or move the directory away to start afresh.",
+        run.path().string(), indented(damage));
+  };
+
+  while (const auto id = CheckpointId::parse(target.ranks.decide("restore()", pick))) {
+    std::unique_ptr<Stored> stored;
     try {
-      checkpoint.manifest = load_manifest(run.disk(), checkpoint.path);
-      load_stored(checkpoint, target, options);
+      const int64_t step = load_stored(run, run.path() / id->name(), stored, target, options);
       for (const std::string& what : damage) {
-        warn("skipped a damaged checkpoint: {}. Restored {} instead.", what, id.name());
+        warn("skipped a damaged checkpoint: {}. Restored {} instead.", what, id->name());
       }
-      return {checkpoint.manifest.step, id};
+      return {step, id};
     } catch (const Damage& error) {
-      if (const auto now = run.list(); std::ranges::count(now, id) == 0) {
-        queue = candidates(run, target, options);  // A live job pruned it as it was being read.
-        continue;
-      }
+      if (!target.ranks.leads()) continue;
+      queue.pop_front();
+      is_listed = run.shows(id->name());
+      if (!is_listed) continue;  // A live job pruned it as it was being read.
       damage.emplace_back(error.what());
-      run.mark_damaged(id);
+      run.mark_damaged(*id);
       // After a rollback the next newest may lie on an abandoned branch; the parent never does.
-      if (const auto& parent = checkpoint.manifest.parent; parent && !options.best) {
+      if (const auto parent = stored ? stored->manifest.parent : std::nullopt;
+          parent && !options.best) {
         std::ranges::stable_partition(
             queue, [&](const CheckpointId& other) { return !other.newer_than(*parent); });
       }
     }
   }
-  if (damage.empty()) return {};
-  fail<CheckpointError>(
-      "cannot restore from {}: every checkpoint that would do is damaged:{}\n  Nothing was "
-      "changed. Bring back a good copy, or move the directory away to start afresh.",
-      run.path().string(), indented(damage));
+  return {};
+}
+
+/// Rank 0's answer, since another may see the disk as it was a while ago.
+bool on_rank_zero(Ranks& ranks, const std::function<bool()>& question) {
+  return ranks.decide("restore(source=)", [&] { return question() ? "yes" : "no"; }) == "yes";
 }
 
 /// `source` is a run's directory, or one checkpoint's.
 int64_t warm_start(RunDirectory& run, const Path& source, const RestoreTarget& target,
                    const RestoreOptions& options) {
   RunDirectory other(run.shared_disk(), source);
-  if (run.disk().exists(other.path() / manifest_name)) {
-    const Stored checkpoint{run.disk(), other.path(), load_manifest(run.disk(), other.path())};
-    load_stored(checkpoint, target, options);
-    return checkpoint.manifest.step;
+  if (on_rank_zero(target.ranks, [&] { return run.disk().exists(other.path() / manifest_name); })) {
+    std::unique_ptr<Stored> stored;
+    return load_stored(other, other.path(), stored, target, options);
   }
   const Restored restored = restore_first_good(other, target, options);
   if (!restored.id) {
@@ -119,7 +141,9 @@ Restored restore_run(RunDirectory& run, const RestoreTarget& target,
   require(!(options.best && options.step), "a restore takes a step or the best, not both");
   selected(target.state, options);  // A misspelt name is refused even with nothing to load.
   if (!options.source) return restore_first_good(run, target, options);
-  if (!run.list().empty()) return restore_first_good(run, target, {});
+  if (on_rank_zero(target.ranks, [&] { return !run.list().empty(); })) {
+    return restore_first_good(run, target, {});
+  }
   const int64_t step = warm_start(run, *options.source, target, options);
   return {.step = options.only ? 0 : step};
 }
@@ -128,10 +152,9 @@ Value read_checkpoint(const std::filesystem::path& directory) {
   RunDirectory run(local_file_system(), directory);
   const std::vector<CheckpointId> ids = run.list();
   if (ids.empty()) fail<CheckpointError>("{} holds no checkpoint", run.path().string());
-  const Path path = run.path() / ids.front().name();
-  const Stored checkpoint{run.disk(), path, load_manifest(run.disk(), path)};
+  Stored checkpoint(run.disk(), run.path() / ids.front().name());
   Staging staging(default_staging_bytes());
-  return Value::Dict{{"step", checkpoint.manifest.step}, {"state", load_tree(checkpoint, staging)}};
+  return load_tree(checkpoint, staging);
 }
 
 }  // namespace dlrt

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "checkpoint/ranks.h"
 #include "checkpoint/run_directory.h"
 #include "checkpoint/staging.h"
 #include "dlrt/checkpoint.h"
@@ -15,6 +16,7 @@ struct RestoreTarget {
   Stateful& random;
   const std::optional<Best>& best;
   Staging& staging;
+  Ranks& ranks;
 };
 
 struct Restored {
@@ -23,6 +25,7 @@ struct Restored {
 };
 
 /// Picks the checkpoint that `options` ask for and loads it, falling back past damaged ones.
+/// Rank 0 picks, and no rank changes anything until all have verified what they need.
 Restored restore_run(RunDirectory& run, const RestoreTarget& target, const RestoreOptions& options);
 
 }  // namespace dlrt

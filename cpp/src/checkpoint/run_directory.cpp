@@ -49,6 +49,7 @@ struct Pattern {
 
 constexpr Pattern claim_file{".generation-", ""};
 constexpr Pattern scratch_file{".generation-", ".tmp"};
+constexpr Pattern follower_scratch_file{".generation-", ".status.tmp"};
 constexpr Pattern metrics_file{"", ".metrics.json"};
 constexpr Pattern unfinished_directory{".", ".tmp"};
 constexpr Pattern retired_directory{".", ".retired"};
@@ -177,6 +178,24 @@ int64_t RunDirectory::claim() {
   return generation_;
 }
 
+void RunDirectory::sign_claim(const std::string& token) {
+  replace(claim_file.of(generation_), token);
+}
+
+bool RunDirectory::shows_claim(int64_t generation, const std::string& token) const {
+  const std::string name = claim_file.of(generation);
+  return shows(name) && read_text(*disk_, path_ / name, max_metrics_bytes) == token;
+}
+
+void RunDirectory::follow(int64_t generation) {
+  generation_ = generation;
+  follows_ = true;
+}
+
+bool RunDirectory::shows(const std::string& name) const {
+  return std::ranges::count(listing(), name, &DirectoryEntry::name) > 0;
+}
+
 void RunDirectory::check_claim() const {
   if (const int64_t newest = newest_generation(); newest > generation_) {
     fail<CheckpointError>(
@@ -187,7 +206,7 @@ void RunDirectory::check_claim() const {
 }
 
 Path RunDirectory::begin(const CheckpointId& id) {
-  check_claim();
+  if (!follows_) check_claim();
   Path directory = path_ / unfinished_directory.of(id);
   disk_->make_directory(directory);
   return directory;
@@ -204,7 +223,7 @@ void RunDirectory::commit(const CheckpointId& id, bool finite) {
 
 void RunDirectory::replace(const std::string& name, std::string_view text) {
   check_claim();
-  const Path scratch = path_ / scratch_file.of(generation_);
+  const Path scratch = path_ / (follows_ ? follower_scratch_file : scratch_file).of(generation_);
   disk_->remove(scratch);
   write_text(*disk_, scratch, text);
   disk_->rename(scratch, path_ / name);
@@ -245,8 +264,14 @@ void RunDirectory::retire(const std::vector<CheckpointId>& ids) {
 void RunDirectory::delete_retired(const Path& directory, const CheckpointId& id) {
   disk_->remove(path_ / metrics_file.of(id));
   try {
-    for (const FileRecord& file : load_manifest(*disk_, directory).files) {
-      if (!file.path.starts_with("blobs/")) disk_->remove(directory / file.path);
+    const Manifest manifest = load_manifest(*disk_, directory);
+    const auto remove = [&](const std::string& file) {
+      if (!file.starts_with("blobs/")) disk_->remove(directory / file);
+    };
+    std::ranges::for_each(manifest.files, remove, &FileRecord::path);
+    for (size_t rank = 0; rank < manifest.parts.size(); ++rank) {
+      std::ranges::for_each(manifest.parts[rank].files, remove);
+      remove(part_name(rank));
     }
     disk_->remove(directory / manifest_name);
   } catch (const CheckpointError&) {
@@ -261,6 +286,7 @@ void RunDirectory::delete_retired(const Path& directory, const CheckpointId& id)
 }
 
 void RunDirectory::sweep() {
+  if (follows_) return;
   const auto is_earlier = [&](int64_t other) { return other > 0 && other < generation_; };
   for (const DirectoryEntry& entry : listing()) {
     if (entry.is_link) continue;
@@ -269,11 +295,14 @@ void RunDirectory::sweep() {
       if (const auto retired = retired_directory.id_in(entry.name)) {
         if (retired->generation <= generation_) delete_retired(path, *retired);
       } else if (const auto unfinished = unfinished_directory.id_in(entry.name)) {
-        if (unfinished->generation > generation_) continue;
+        if (std::tie(unfinished->generation, unfinished->sequence) >
+            std::tie(generation_, settled_))
+          continue;
         for (const DirectoryEntry& file : disk_->list(path)) disk_->remove(path / file.name);
         disk_->remove(path);
       } else if (is_earlier(claim_file.generation_in(entry.name)) ||
-                 is_earlier(scratch_file.generation_in(entry.name))) {
+                 is_earlier(scratch_file.generation_in(entry.name)) ||
+                 is_earlier(follower_scratch_file.generation_in(entry.name))) {
         disk_->remove(path);
       }
     } catch (const std::system_error& error) {

@@ -28,6 +28,13 @@ class RunDirectory {
 
   /// Makes this job the run's writer, and returns its generation.
   int64_t claim();
+  /// Writes a token into the claim, by which other ranks can tell that they see this directory.
+  void sign_claim(const std::string& token);
+  bool shows_claim(int64_t generation, const std::string& token) const;
+  /// Joins the job whose rank 0 made that claim. Such a rank deletes nothing.
+  void follow(int64_t generation);
+  /// Whether `name` is there. Lists the directory, which makes NFS look again.
+  bool shows(const std::string& name) const;
   /// Throws if another job has claimed the run since.
   void check_claim() const;
 
@@ -43,6 +50,8 @@ class RunDirectory {
 
   /// Takes checkpoints out of the run at once, leaving their files to `sweep`.
   void retire(const std::vector<CheckpointId>& ids);
+  /// No rank is writing that save or an earlier one any more.
+  void settle(const CheckpointId& id) { settled_ = id.sequence; }
   /// Deletes what retired checkpoints, failed saves and killed jobs have left.
   void sweep();
 
@@ -63,6 +72,8 @@ class RunDirectory {
   std::shared_ptr<FileSystem> disk_;
   Path path_;
   int64_t generation_ = 0;
+  int64_t settled_ = 0;
+  bool follows_ = false;
   std::map<std::string, Known> known_;
 };
 

@@ -1,38 +1,71 @@
 #include "checkpoint/saver.h"
 
 #include "checkpoint/environment.h"
+#include "distributed/meeting.h"
 #include "support/report.h"
 
 namespace dlrt {
 
 Saver::Saver(const Path& directory, State objects, const CheckpointOptions& options)
     : state(std::move(objects)),
+      ranks(options.job),
       random(options.generators),
       run(options.file_system ? options.file_system : local_file_system(), directory),
       staging(options.staging_bytes ? static_cast<size_t>(*options.staging_bytes)
                                     : default_staging_bytes()),
-      committer(run, options.retention),
+      committer(run, ranks, options.retention),
       overlap_(options.overlap) {
-  lay_out(state, {}, Overlap::None);  // Refuses what cannot be stored now, not at the first save.
+  // Refuses what cannot be stored now, not at the first save.
+  lay_out(state, {}, Overlap::None, ranks.rank(), ranks.size());
 }
 
-void Saver::claim(int64_t step) {
+void Saver::claim(int64_t step, bool may_follow) {
   if (claimed()) return;
   committer.drain();
-  try {
-    generation_ = run.claim();
-  } catch (const std::system_error& error) {
-    fail<CheckpointError>("cannot write checkpoints: {}. Choose a writable directory.",
-                          error.what());
+  const Fields claim = unpack(ranks.decide(fmt::format("the first step after {}", step), [&] {
+    if (!may_follow && !run.list().empty()) {
+      fail<CheckpointError>(
+          "{} already holds checkpoints. Call restore() to go on from them, or choose another "
+          "directory to start afresh.",
+          run.path().string());
+    }
+    try {
+      const int64_t generation = run.claim();
+      if (!ranks.several()) return packed(generation);
+      const std::string token = random_token();
+      run.sign_claim(token);
+      return packed(generation, token);
+    } catch (const std::system_error& error) {
+      fail<CheckpointError>("cannot write checkpoints: {}. Choose a writable directory.",
+                            error.what());
+    }
+  }));
+  const int64_t generation = std::stoll(claim.at(0));
+  ranks.each("the first step", [&] {
+    ranks.await(run.path(), [&] { return run.shows_claim(generation, claim.at(1)); });
+  });
+  generation_ = generation;
+  if (ranks.leads()) {
+    committer.set_status("running", step);
+  } else {
+    run.follow(generation);
   }
-  committer.set_status("running", step);
+}
+
+bool Saver::dropped_last() const {
+  try {
+    return latest_ && !latest_->attempt().committed.get();
+  } catch (const CheckpointError&) {
+    return false;
+  }
 }
 
 std::shared_ptr<Ticket> Saver::save(int64_t step, bool may_overlap) {
   fence();
-  Layout layout = lay_out(state, random.state_dict(), may_overlap ? overlap_ : Overlap::None);
+  Layout layout = lay_out(state, random.state_dict(), may_overlap ? overlap_ : Overlap::None,
+                          ranks.rank(), ranks.size());
   layout.manifest.step = step;
-  layout.manifest.environment = current_environment();
+  layout.manifest.environment = current_environment(ranks.size());
   copying_ = std::make_shared<Snapshot>(std::move(layout), staging);
 
   const Attempt attempt = committer.save({step, generation_, ++sequence_}, copying_);

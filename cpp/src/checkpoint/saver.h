@@ -34,8 +34,9 @@ class Saver {
  public:
   Saver(const Path& directory, State objects, const CheckpointOptions& options);
 
-  /// Becomes the run's writer, at `step`, unless it is already.
-  void claim(int64_t step);
+  /// Becomes the run's writer, at `step`, unless it is already. Refuses to start afresh, unless
+  /// `may_follow`, where there are checkpoints.
+  void claim(int64_t step, bool may_follow);
   bool claimed() const { return generation_ != 0; }
 
   std::shared_ptr<Ticket> save(int64_t step, bool may_overlap);
@@ -49,7 +50,11 @@ class Saver {
   bool needs_retake() const { return spoiled_ != nullptr; }
   void forget_retake() { spoiled_.reset(); }
 
+  /// Whether the last save ended with neither a commit nor a failure. Only while idle.
+  bool dropped_last() const;
+
   const State state;
+  Ranks ranks;
   RandomState random;
   RunDirectory run;
   Staging staging;

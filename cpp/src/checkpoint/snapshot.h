@@ -39,6 +39,7 @@ class Snapshot {
   /// The writer's side. It calls `await_writing` first. `take` waits for the piece, and throws if
   /// the snapshot was abandoned.
   Manifest& manifest() { return layout_.manifest; }
+  const std::optional<Share>& share() const { return layout_.share; }
   const std::vector<FilePlan>& files() const { return layout_.files; }
   const std::vector<Piece>& pieces() const { return pieces_; }
   void await_writing();

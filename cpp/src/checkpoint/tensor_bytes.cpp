@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <cstring>
@@ -54,6 +55,34 @@ void for_each_box(const at::Tensor& tensor, size_t offset, std::span<std::byte> 
                static_cast<int64_t>(bytes.size() / tensor.itemsize()), bytes.data(), visit);
 }
 
+/// `bytes` holds `count` elements, from `first` on, of a tensor of the shape `whole`.
+void copy_overlap(const at::Tensor& tensor, c10::IntArrayRef whole, c10::IntArrayRef start,
+                  int64_t first, int64_t count, std::byte* bytes) {
+  const int64_t row = c10::multiply_integers(whole.slice(1));
+  while (count > 0) {
+    const bool has_whole_rows = first % row == 0 && count >= row;
+    const int64_t taken = has_whole_rows ? count / row * row : std::min(count, row - first % row);
+    std::vector<int64_t> shape = whole.vec();
+    shape[0] = has_whole_rows ? taken / row : 1;
+    const int64_t from = std::max(first / row, start[0]);
+    const int64_t rows = std::min(first / row + shape[0], start[0] + tensor.size(0)) - from;
+    if (rows > 0 && has_whole_rows) {
+      at::Tensor host = at::from_blob(bytes, shape, at::TensorOptions(tensor.scalar_type()))
+                            .narrow(0, from - first / row, rows);
+      for (int64_t dim = 1; dim < tensor.dim(); ++dim)
+        host = host.narrow(dim, start[dim], tensor.size(dim));
+      tensor.narrow(0, from - start[0], rows)
+          .copy_(host, at::isAccelerator(tensor.device().type()));
+    } else if (rows > 0) {
+      copy_overlap(tensor.select(0, from - start[0]), whole.slice(1), start.slice(1), first % row,
+                   taken, bytes);
+    }
+    first += taken;
+    count -= taken;
+    bytes += taken * tensor.element_size();
+  }
+}
+
 /// As integers, +infinity and the NaNs of either sign are two ranges; this form vectorises.
 template <class Bits>
 bool has_nonfinite_bits(std::span<const std::byte> elements, Bits infinity) {
@@ -93,6 +122,14 @@ void copy_in(const at::Tensor& tensor, size_t offset, std::span<std::byte> from)
   });
 }
 
+void copy_in(const at::Tensor& tensor, const Excerpt& excerpt, size_t offset,
+             std::span<std::byte> from) {
+  const at::AutoDispatchBelowADInplaceOrView without_autograd;
+  copy_overlap(tensor, excerpt.whole, excerpt.start,
+               static_cast<int64_t>(offset / tensor.itemsize()),
+               static_cast<int64_t>(from.size() / tensor.itemsize()), from.data());
+}
+
 bool has_nonfinite(c10::ScalarType dtype, std::span<const std::byte> elements) {
   switch (c10::toRealValueType(dtype)) {
     case c10::kFloat:
@@ -120,18 +157,18 @@ std::vector<int64_t> dim_order_of(const at::Tensor& tensor) {
   return order;
 }
 
-at::Tensor allocate_like(const TensorRecord& record, c10::Device device) {
-  std::vector<int64_t> strides(record.shape.size());
+at::Tensor allocate_like(const TensorRecord& record, c10::IntArrayRef shape, c10::Device device) {
+  std::vector<int64_t> strides(shape.size());
   int64_t stride = 1;
   for (size_t i = strides.size(); i-- > 0;) {
     const size_t dim = record.dim_order.empty() ? i : static_cast<size_t>(record.dim_order[i]);
     strides[dim] = stride;
-    stride *= std::max<int64_t>(record.shape[dim], 1);
+    stride *= std::max<int64_t>(shape[dim], 1);
   }
   const at::TensorOptions options(record.dtype);
   const size_t bytes = static_cast<size_t>(stride) * c10::elementSize(record.dtype);
-  if (!device.is_cpu() || record.chunks.empty() || bytes < huge_page_bytes) {
-    return at::empty_strided(record.shape, strides, options.device(device));
+  if (!device.is_cpu() || std::ranges::count(shape, 0) > 0 || bytes < huge_page_bytes) {
+    return at::empty_strided(shape, strides, options.device(device));
   }
   // Faulting in small pages would take longer than the disk does.
   auto pages = std::make_unique<Pages>(allocate_pages(bytes));
@@ -140,7 +177,7 @@ at::Tensor allocate_like(const TensorRecord& record, c10::Device device) {
       data, pages.release(), [](void* held) { delete static_cast<Pages*>(held); }, c10::kCPU);
   c10::Storage storage({}, bytes, std::move(owner), c10::GetCPUAllocator(), /*resizable=*/true);
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
-  return at::empty_strided({0}, {1}, options).set_(std::move(storage), 0, record.shape, strides);
+  return at::empty_strided({0}, {1}, options).set_(std::move(storage), 0, shape, strides);
 }
 
 }  // namespace dlrt

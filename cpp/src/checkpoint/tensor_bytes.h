@@ -17,6 +17,16 @@ void copy_out(const at::Tensor& tensor, size_t offset, std::span<std::byte> to);
 /// Overwrites the tensor's bytes from `offset` on. Leaves its version counter alone.
 void copy_in(const at::Tensor& tensor, size_t offset, std::span<std::byte> from);
 
+/// Where a tensor lies in a larger one.
+struct Excerpt {
+  std::vector<int64_t> whole;  ///< The larger one's shape.
+  std::vector<int64_t> start;
+};
+
+/// As `copy_in`, given bytes of the larger tensor, of which it takes what belongs to `tensor`.
+void copy_in(const at::Tensor& tensor, const Excerpt& excerpt, size_t offset,
+             std::span<std::byte> from);
+
 /// Whether the elements hold a NaN or +infinity. -infinity is let by, since masks hold it.
 bool has_nonfinite(c10::ScalarType dtype, std::span<const std::byte> elements);
 
@@ -24,6 +34,6 @@ bool has_nonfinite(c10::ScalarType dtype, std::span<const std::byte> elements);
 std::vector<int64_t> dim_order_of(const at::Tensor& tensor);
 
 /// An uninitialised tensor, laid out in memory as the recorded one was.
-at::Tensor allocate_like(const TensorRecord& record, c10::Device device);
+at::Tensor allocate_like(const TensorRecord& record, c10::IntArrayRef shape, c10::Device device);
 
 }  // namespace dlrt

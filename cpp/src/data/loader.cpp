@@ -12,7 +12,7 @@ struct DataLoader::Impl {
       : source(std::move(given)),
         options(validated(chosen)),
         length(source->size()),
-        progress(options.seed, length, options.shuffle),
+        progress(options, length),
         delivery(options),
         prefetcher([this](const Cursor& at) { return make(at); },
                    [this](const Cursor& at) { return after(at); }, options.num_workers,
@@ -124,6 +124,10 @@ void DataLoader::set_epoch(int64_t epoch) {
 
 LoaderStats DataLoader::stats(bool reset) {
   return impl_->progress.stats(reset);
+}
+
+std::vector<std::string> DataLoader::per_rank_keys() const {
+  return impl_->progress.per_rank_keys();
 }
 
 void DataLoader::set_evaluating(bool evaluating) {

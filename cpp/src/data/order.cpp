@@ -55,28 +55,35 @@ LoaderOptions validated(const LoaderOptions& options) {
   within("rank", options.rank, 0, options.world_size - 1);
   within("num_workers", options.num_workers, 0, 1024);
   within("prefetch_factor", options.prefetch_factor, 1, 1024);
+  if (const auto global = options.global_batch_size) {
+    require(options.batch_size == 1, "give batch_size or global_batch_size, not both");
+    within("global_batch_size", *global, options.world_size, int64_t{1} << 40);
+  }
   return options;
+}
+
+int64_t global_size(const LoaderOptions& options) {
+  return options.global_batch_size.value_or(options.batch_size * options.world_size);
 }
 
 std::optional<Slice> slice_at(int64_t position, int64_t length, const LoaderOptions& options) {
   const int64_t ranks = options.world_size;
   const int64_t rank = options.rank;
-  const int64_t left = length - position;
-  if (const int64_t size = options.batch_size; left >= size * ranks) {
-    return Slice{position + rank * size, size, position + size * ranks};
+  const int64_t taken = std::min(length - position, global_size(options));
+  if (taken <= 0 || (taken < global_size(options) && options.drop_last)) return std::nullopt;
+  // Padding depends on the number of ranks, so a fixed global batch has it only as a last resort.
+  if (options.pad && (!options.global_batch_size || taken < ranks)) {
+    const int64_t size = (taken + ranks - 1) / ranks;
+    return Slice{position + rank * size, size, position + taken};
   }
-  if (left <= 0 || options.drop_last) return std::nullopt;
-  if (options.pad) {
-    const int64_t size = (left + ranks - 1) / ranks;
-    return Slice{position + rank * size, size, length};
-  }
-  const int64_t size = left / ranks + (rank < left % ranks ? 1 : 0);
+  const int64_t size = taken / ranks + (rank < taken % ranks ? 1 : 0);
   if (size == 0) return std::nullopt;
-  return Slice{position + rank * (left / ranks) + std::min(rank, left % ranks), size, length};
+  return Slice{position + rank * (taken / ranks) + std::min(rank, taken % ranks), size,
+               position + taken};
 }
 
 int64_t batch_count(int64_t length, const LoaderOptions& options) {
-  const int64_t global = options.batch_size * options.world_size;
+  const int64_t global = global_size(options);
   return length / global + (slice_at(length / global * global, length, options) ? 1 : 0);
 }
 

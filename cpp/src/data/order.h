@@ -65,6 +65,9 @@ struct Slice {
 /// Throws for options that are out of range.
 LoaderOptions validated(const LoaderOptions& options);
 
+/// The samples of all ranks in a full batch.
+int64_t global_size(const LoaderOptions& options);
+
 /// This rank's share of the global batch at `position`; nothing once its epoch is over.
 std::optional<Slice> slice_at(int64_t position, int64_t length, const LoaderOptions& options);
 

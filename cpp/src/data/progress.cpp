@@ -6,8 +6,12 @@
 
 namespace dlrt {
 
-Progress::Progress(uint64_t seed, int64_t length, bool shuffle, Stream stream)
-    : shuffle_(shuffle), stream_(std::move(stream)), length_(length), cursor_{.seed = seed} {}
+Progress::Progress(const LoaderOptions& options, int64_t length, Stream stream)
+    : shuffle_(options.shuffle),
+      sharded_(options.world_size > 1),
+      stream_(std::move(stream)),
+      length_(length),
+      cursor_{.seed = options.seed} {}
 
 void Progress::move_to(int64_t epoch, int64_t position) {
   cursor_.epoch = epoch;
@@ -126,6 +130,11 @@ Value Progress::state_dict() const {
     state.emplace_back("stream", stream_.save(at.position != 0 && at.position != length));
   }
   return state;
+}
+
+std::vector<std::string> Progress::per_rank_keys() const {
+  if (sharded_) return {"stream"};
+  return {"epoch", "position", "seed", "length", "shuffle", "stream"};
 }
 
 std::vector<std::string> Progress::mismatches(const Value& saved) const {

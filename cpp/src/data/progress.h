@@ -24,7 +24,7 @@ class Progress final : public Stateful {
     std::function<std::vector<std::string>(const Value& saved, bool inside)> mismatches;
   };
 
-  Progress(uint64_t seed, int64_t length, bool shuffle, Stream stream = {});
+  Progress(const LoaderOptions& options, int64_t length, Stream stream = {});
 
   /// Begins an iteration, and returns its token.
   int64_t start();
@@ -47,6 +47,7 @@ class Progress final : public Stateful {
   Value state_dict() const override;
   void load_state_dict(const Value& state) override;
   std::vector<std::string> mismatches(const Value& saved) const override;
+  std::vector<std::string> per_rank_keys() const override;
   void set_evaluating(bool evaluating) override;
 
  private:
@@ -63,6 +64,7 @@ class Progress final : public Stateful {
   void count_time();
 
   const bool shuffle_;
+  const bool sharded_;
   const Stream stream_;
 
   mutable std::mutex mutex_;

@@ -71,4 +71,14 @@ int usable_cores(const std::vector<int>& cpus, const fs::path& root) {
   return static_cast<int>(std::max<int64_t>(std::min(std::ssize(cores), cgroup_quota(root)), 1));
 }
 
+bool user_chose_threads(const GetEnv& get_env, const fs::path& parent) {
+  const auto threads = variable(get_env, "OMP_NUM_THREADS");
+  if (threads != "1" || !variable(get_env, "TORCHELASTIC_RUN_ID")) return threads.has_value();
+  std::ifstream environment(parent / "environ");
+  for (std::string entry; std::getline(environment, entry, '\0');) {
+    if (entry.starts_with("OMP_NUM_THREADS=")) return true;
+  }
+  return !environment.eof();
+}
+
 }  // namespace dlrt

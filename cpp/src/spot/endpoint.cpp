@@ -55,27 +55,24 @@ Endpoint parse_url(const std::string& url, std::string_view origin) {
 
 std::optional<Endpoint> find_endpoint(const std::optional<std::string>& argument,
                                       const GetEnv& get_env, const std::filesystem::path& root) {
-  const auto variable = [&](const char* name) {
-    const char* value = get_env(name);
-    return std::string(value != nullptr ? value : "");
-  };
+  const auto text_of = [&](const char* name) { return variable(get_env, name).value_or(""); };
   constexpr const char* url_variable = "AWS_EC2_METADATA_SERVICE_ENDPOINT";
 
   Endpoint endpoint;
   if (argument) {
     endpoint = parse_url(*argument, "endpoint");
-  } else if (lower_case(variable("AWS_EC2_METADATA_DISABLED")) == "true") {
+  } else if (lower_case(text_of("AWS_EC2_METADATA_DISABLED")) == "true") {
     return std::nullopt;
-  } else if (const std::string url = variable(url_variable); !url.empty()) {
+  } else if (const std::string url = text_of(url_variable); !url.empty()) {
     endpoint = parse_url(url, url_variable);
   } else {
     if (!is_ec2(root)) return std::nullopt;
-    const std::string mode = lower_case(variable("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE"));
+    const std::string mode = lower_case(text_of("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE"));
     require(mode.empty() || mode == "ipv4" || mode == "ipv6",
             "AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE must be IPv4 or IPv6, not \"{}\"", mode);
     endpoint.host = mode == "ipv6" ? "fd00:ec2::254" : "169.254.169.254";
   }
-  endpoint.allow_v1 = lower_case(variable("AWS_EC2_METADATA_V1_DISABLED")) != "true";
+  endpoint.allow_v1 = lower_case(text_of("AWS_EC2_METADATA_V1_DISABLED")) != "true";
   return endpoint;
 }
 

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <optional>
 #include <string>
+
+#include "support/variables.h"
 
 namespace dlrt {
 
@@ -14,9 +15,6 @@ struct Endpoint {
 
   bool operator==(const Endpoint&) const = default;
 };
-
-/// Gives a variable's value, or null.
-using GetEnv = std::function<const char*(const char*)>;
 
 /// The metadata service to poll, or nothing if none should be contacted. It decides from the
 /// argument, the environment and the host's files under `root`, and opens no connection.

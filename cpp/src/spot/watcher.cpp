@@ -4,6 +4,7 @@
 #include <deque>
 #include <mutex>
 
+#include "distributed/team.h"
 #include "dlrt/spot.h"
 #include "spot/poller.h"
 #include "spot/signal_trap.h"
@@ -25,6 +26,20 @@ WallClock::duration checked_duration(const char* name, double seconds, double le
   return std::chrono::duration_cast<WallClock::duration>(Poller::Seconds(seconds));
 }
 
+std::string encode_notice(const Notice& notice) {
+  const auto deadline = notice.deadline.value_or(WallClock::time_point());
+  return packed(static_cast<int>(notice.kind), deadline.time_since_epoch().count());
+}
+
+Notice decode_notice(const std::string& text) {
+  const Fields fields = unpack(text);
+  Notice notice{static_cast<Notice::Kind>(std::stoi(fields.at(0)))};
+  if (const WallClock::duration deadline(std::stoll(fields.at(1))); deadline.count() != 0) {
+    notice.deadline = WallClock::time_point(deadline);
+  }
+  return notice;
+}
+
 }  // namespace
 
 class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
@@ -32,15 +47,22 @@ class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
   explicit Impl(const SpotOptions& options)
       : grace(checked_duration("grace", options.grace, 0)), trap_(options.signals) {
     const auto interval = checked_duration("interval", options.interval, 0.001);
-    if (const auto endpoint = find_endpoint(options.endpoint, std::getenv, "/")) {
+    const auto endpoint = find_endpoint(options.endpoint, std::getenv, "/");
+    if (options.job) team = std::make_unique<Team>(options.job, "watcher");
+    if (!endpoint) return;
+    if (!team || options.job->is_first(packed(team->name(), options.job->member.node,
+                                              endpoint->host, endpoint->port))) {
       poller_ = start_thread("dlrt-spot", [=, this] { poll(Poller(*endpoint, interval, grace)); });
     }
   }
 
-  /// Takes in any signal that has come.
+  /// Takes in any signal that has come, and what the other ranks have heard.
   bool stopping() {
-    if (!stop_ && !closed_) {
-      if (const auto arrival = trap_.caught()) post({Notice::Kind::Signal, *arrival + grace});
+    if (stop_ || closed_) return stop_;
+    if (const auto arrival = trap_.caught()) post({Notice::Kind::Signal, *arrival + grace});
+    if (!team) return stop_;
+    for (const char* subject : {"save", "stop"}) {
+      if (const auto text = team->announcement(subject)) keep(decode_notice(*text));
     }
     return stop_;
   }
@@ -53,15 +75,19 @@ class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
     return notice_;
   }
 
+  /// A notice that came to this rank itself, which so has the task of getting all to act.
   void post(const Notice& notice) {
-    const std::scoped_lock lock(mutex_);
+    if (!keep(notice, true) || !team) return;
     const bool stops = notice.kind != Notice::Kind::Rebalance;
-    if (stop_ || (notice_ && !stops)) return;
-    notice_ = notice;
-    (stops ? stop_ : save_) = true;
-    if (stops) drill_link::noticed();
-    for (size_t i = 0; i < callbacks_.size(); ++i) calls_.emplace_back(i, notice);
-    changed_.notify_all();
+    team->announce(stops ? "stop" : "save", encode_notice(notice));
+    team->request(stops ? Action::Stop : Action::Save);
+  }
+
+  /// Starts the thread that calls back. In a job it also passes a signal on to the other ranks,
+  /// whatever the training thread is doing.
+  void start_caller() {
+    if (caller_.joinable()) return;
+    caller_ = start_thread("dlrt-notice", [self = shared_from_this()] { self->call_back(); });
   }
 
   void on_notice(Callback callback) {
@@ -69,9 +95,7 @@ class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
     if (closed_) fail("this SpotWatcher is closed");
     callbacks_.push_back(std::move(callback));
     if (notice_) calls_.emplace_back(callbacks_.size() - 1, *notice_);
-    if (!caller_.joinable()) {
-      caller_ = start_thread("dlrt-notice", [self = shared_from_this()] { self->call_back(); });
-    }
+    start_caller();
     changed_.notify_all();
   }
 
@@ -89,8 +113,26 @@ class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   const WallClock::duration grace;
+  std::unique_ptr<Team> team;
 
  private:
+  /// Returns whether it is news.
+  bool keep(const Notice& notice, bool first_hand = false) {
+    const std::scoped_lock lock(mutex_);
+    const bool stops = notice.kind != Notice::Kind::Rebalance;
+    if (stop_ || (notice_ && !stops)) return false;
+    notice_ = notice;
+    if (team && notice.deadline) {
+      const Job::Lock held = team->job().lock();
+      team->job().hasten(*notice.deadline);
+    }
+    if (stops || first_hand) (stops ? stop_ : save_) = true;
+    if (stops) drill_link::noticed();
+    for (size_t i = 0; i < callbacks_.size(); ++i) calls_.emplace_back(i, notice);
+    changed_.notify_all();
+    return true;
+  }
+
   void poll(Poller&& poller) {
     const auto wanted = [this] { return !closed_ && !stop_; };
     while (wanted()) {
@@ -137,13 +179,21 @@ class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
   std::jthread caller_;
 };
 
-SpotWatcher::SpotWatcher(const SpotOptions& options) : impl_(std::make_shared<Impl>(options)) {}
+SpotWatcher::SpotWatcher(const SpotOptions& options) : impl_(std::make_shared<Impl>(options)) {
+  if (impl_->team) impl_->start_caller();
+}
 
 SpotWatcher::~SpotWatcher() {
   close();
 }
 
 Action SpotWatcher::check() {
+  if (!impl_->team) return check_alone();
+  drill_link::checked();
+  return impl_->team->step(impl_->stopping() ? Action::Stop : Action::Continue);
+}
+
+Action SpotWatcher::check_alone() {
   drill_link::checked();
   if (impl_->stopping()) return Action::Stop;
   return impl_->take_save() ? Action::Save : Action::Continue;
@@ -166,6 +216,7 @@ void SpotWatcher::trigger() {
 }
 
 void SpotWatcher::exit() {
+  if (impl_->team) impl_->team->barrier("exit()");
   drill_link::stopped();
   const std::optional<Notice> cause = notice();
   fail<Preempted>("stopped on a notice ({})", cause ? name_of(cause->kind) : "none");

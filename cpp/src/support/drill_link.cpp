@@ -4,12 +4,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <thread>
 
+#include "dlrt/world.h"
 #include "support/report.h"
 
 namespace dlrt::drill_link {
@@ -23,7 +25,7 @@ struct Page {
   std::atomic<int64_t> first_step;  ///< -1 until a manager reports.
   std::atomic<int64_t> has_watcher;
   std::atomic<int64_t> stopped;
-  std::atomic<int64_t> trainer_pid;
+  std::array<std::atomic<int64_t>, 256> pids;  ///< By rank.
 };
 
 Page* map_page() {
@@ -42,18 +44,22 @@ Page* shared_page() {
 }
 
 std::atomic<bool> has_noticed = false;
+std::atomic<bool> has_manager = false;
+std::atomic<int64_t> checks = 0;
 
 }  // namespace
 
 void starts_at(int64_t step) {
+  has_manager = true;
   if (Page* page = shared_page(); page != nullptr && page->first_step < 0) page->first_step = step;
 }
 
 void reached(int64_t step) {
   Page* page = shared_page();
   if (page == nullptr) return;
-  page->trainer_pid = getpid();
-  page->step = step;
+  const auto rank = static_cast<size_t>(current_world().rank);
+  if (rank < page->pids.size()) page->pids[rank] = getpid();
+  if (rank == 0) page->step = step;
   while (step >= page->ceiling && !has_noticed &&
          kill(static_cast<pid_t>(page->drill_pid), 0) == 0) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -64,7 +70,7 @@ void checked() {
   Page* page = shared_page();
   if (page == nullptr) return;
   page->has_watcher = 1;
-  if (page->first_step < 0) reached(page->step + 1);
+  if (!has_manager) reached(++checks);
 }
 
 void noticed() {

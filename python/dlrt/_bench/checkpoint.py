@@ -16,8 +16,10 @@ from tqdm import trange
 import dlrt
 from dlrt._bench import overheads
 from dlrt._bench.limits import Limits
-from dlrt._bench.measure import Samples, make_cold, seconds, verdict
+from dlrt._bench.measure import Samples, make_cold, print_row, seconds, verdict
 from dlrt._bench.peers import Peer, peers
+from dlrt._bench.ranks import bench_ranks
+from dlrt._bench.stall import StallClock
 from dlrt._bench.workload import Workload
 
 _DEFAULT, _NO_OVERLAP = "dlrt", 'dlrt, overlap="none"'
@@ -25,7 +27,10 @@ _MIB = 2**20
 
 
 def bench_checkpoint(parent: Path, mib: int, rounds: int, small_count: int) -> None:
-    dlrt.init()
+    if dlrt.init(backend="gloo").size > 1:
+        bench_ranks(parent, mib, rounds)
+        return
+    torch.distributed.destroy_process_group()  # So that DCP pays for no collective.
     warnings.filterwarnings("ignore", module="torch.distributed")  # That there is one process.
     work = Workload(mib)
     size = sum(tensor.nbytes for tensor in work.tensors())
@@ -75,28 +80,18 @@ def _measure_dlrt(
     directory: Path,
     samples: Samples,
 ) -> None:
-    marks: list[float] = []
-
-    def mark(*_: object) -> None:
-        marks.append(time.perf_counter())
-
-    # Hooks run in order, so the manager's fence falls between these two.
-    before_fence = work.optimizer.register_step_pre_hook(mark)
-    manager = dlrt.CheckpointManager(directory, work.state(), overlap=overlap, keep_last=1)
-    after_fence = work.optimizer.register_step_pre_hook(mark)
+    clock = StallClock(work, directory, overlap=overlap, keep_last=1)
+    manager = clock.manager
 
     def stall() -> float:
         # Memory bandwidth drifts on a shared host, so the copy is timed beside each save.
         work.step()
         limits.measure_copy(samples)
-        work.step()
-        in_save = seconds(manager.save)
-        work.step()
-        manager.wait()
+        result = clock.stall()
         make_cold(directory)
-        return in_save + marks[-1] - marks[-2]
+        return result
 
-    with before_fence, after_fence, manager:
+    with clock:
         samples.add(name, first_stall=stall())
         for _ in range(3):
             samples.add(name, stall=stall())
@@ -133,19 +128,12 @@ def _measure_peer(peer: Peer, work: Workload, directory: Path, samples: Samples)
 
 def _print_times(samples: Samples) -> None:
     copy, write, read = (samples.least(kind, "limit") for kind in ("copy", "write", "read"))
-    columns = {"stall": "stall", "lost": "time lost", "durable": "durable", "restore": "restore"}
-    print(f"\n{'seconds':<24}" + "".join(f"{title:>11}" for title in columns.values()))
-
-    def row(subject: str, values: list[float | None]) -> None:
-        cells = ("" if value is None else f"{value:.3f}" for value in values)
-        print(f"{subject:<24}" + "".join(f"{cell:>11}" for cell in cells).rstrip())
-
-    for subject in samples.subjects():
-        if not subject.startswith("limit"):
-            row(subject, [samples.median(subject, column) for column in columns])
-    row("copy, raw write and read", [copy, None, write, read])
+    samples.print_table(
+        {"stall": "stall", "lost": "time lost", "durable": "durable", "restore": "restore"}
+    )
+    print_row("copy, raw write and read", [copy, None, write, read])
     read_new = samples.least("read_new", "limit")
-    row("raw read into new memory", [None, None, None, read_new])
+    print_row("raw read into new memory", [None, None, None, read_new])
 
     def ratio(subject: str, quantity: str, limit: float) -> float:
         return (samples.median(subject, quantity) or math.nan) / limit

@@ -9,11 +9,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
+
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def slowest(time: float, device: torch.device | str = "cpu") -> float:
+    """The longest of the ranks' times."""
+    times = torch.tensor(time, dtype=torch.float64, device=device)
+    torch.distributed.all_reduce(times, torch.distributed.ReduceOp.MAX)
+    return times.item()
+
+
+def print_row(subject: str, values: list[float | None]) -> None:
+    cells = ("" if value is None else f"{value:.3f}" for value in values)
+    print(f"{subject:<24}" + "".join(f"{cell:>11}" for cell in cells).rstrip())
 
 
 def verdict(
@@ -39,6 +53,13 @@ class Samples:
 
     def subjects(self) -> list[str]:
         return list(dict.fromkeys(subject for subject, _ in self._values))
+
+    def print_table(self, columns: dict[str, str]) -> None:
+        """`columns` gives a title to each quantity. Limits are left out."""
+        print(f"\n{'seconds':<24}" + "".join(f"{title:>11}" for title in columns.values()))
+        for subject in self.subjects():
+            if not subject.startswith("limit"):
+                print_row(subject, [self.median(subject, column) for column in columns])
 
     def least(self, quantity: str, prefix: str) -> float:
         """The lowest median among the subjects that start with `prefix`."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +12,18 @@ from torch import nn
 class Workload:
     """A stack of feed-forward blocks with AdamW, whose state takes about `mib` MiB."""
 
-    def __init__(self, mib: int, device: torch.device | str = "cpu", rows: int = 64) -> None:
+    def __init__(
+        self,
+        mib: int,
+        device: torch.device | str = "cpu",
+        rows: int = 64,
+        spread: Callable[[nn.Module], nn.Module] | None = None,
+    ) -> None:
         blocks = 16
         parameters = mib * 2**20 / 12  # Four bytes each, and two moments.
         width = max(8, round(math.sqrt(parameters / blocks / 8) / 8) * 8)
         torch.manual_seed(0)
-        self.model = nn.Sequential(
+        self.model: nn.Module = nn.Sequential(
             *(
                 nn.Sequential(
                     nn.LayerNorm(width),
@@ -27,6 +34,8 @@ class Workload:
                 for _ in range(blocks)
             )
         ).to(device)
+        if spread is not None:
+            self.model = spread(self.model)
         self.batch = torch.randn(rows, width).to(device)
         self.optimizer = self.new_optimizer()
         self.step()

@@ -16,22 +16,19 @@ from dlrt.testing import MetadataServer
 
 NOTICE_SECONDS = 120
 """How long EC2 waits after a notice."""
+_SURVIVOR_SECONDS = 30
+"""How long torchrun leaves the other ranks once one has died."""
 
 
 class Page(ctypes.Structure):
     """Shared with the script; mirrors `Page` in cpp/src/support/drill_link.cpp."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            "drill_pid",
-            "ceiling",
-            "step",
-            "first_step",
-            "has_watcher",
-            "stopped",
-            "trainer_pid",
-        )
+    _fields_ = (
+        *(
+            (name, ctypes.c_int64)
+            for name in ("drill_pid", "ceiling", "step", "first_step", "has_watcher", "stopped")
+        ),
+        ("pids", ctypes.c_int64 * 256),
     )
 
 
@@ -48,6 +45,8 @@ class Life:
     landed: bool = False
     """Whether the interruption ended it, in the way that it should."""
     seconds_to_commit: float | None = None
+    killed_rank: int | None = None
+    """If there were several."""
 
     def output(self, lines: int) -> str:
         """The end of what it printed, indented."""
@@ -76,7 +75,7 @@ class Script:
         life = Life(self.work / f"output-{self.lives}.log")
         page = self._new_page(2**62 if interruption is None else interruption.ceiling)
         first_seen = last_seen = due = sent_at = None
-        with self._running(life.log, page) as process:
+        with self._running(life.log) as process:
             while process.poll() is None:
                 now = time.monotonic()
                 if page.step != life.last_step:
@@ -87,6 +86,7 @@ class Script:
                 if interruption and due is not None and sent_at is None and now >= due:
                     sent_at = now
                     if interruption.kind == "kill":
+                        life.killed_rank = self._kill_one_rank(page, interruption.step)
                         break
                     self.server.interrupt(seconds=NOTICE_SECONDS)
                 if sent_at is not None and life.seconds_to_commit is None:
@@ -104,7 +104,9 @@ class Script:
         life.sent = sent_at is not None
         show(life.last_step)
         if interruption and interruption.kind == "kill":
-            life.landed = life.sent and life.code == -signal.SIGKILL
+            life.landed = life.sent and (
+                life.code == -signal.SIGKILL or life.killed_rank is not None
+            )
         elif interruption and sent_at is not None:
             # A script may leave in its own way, and a launcher may hide its exit code.
             left = life.code in (0, 75) and life.last_step <= interruption.ceiling
@@ -112,6 +114,26 @@ class Script:
             if life.landed and life.seconds_to_commit is None:
                 life.seconds_to_commit = time.monotonic() - sent_at
         return life
+
+    def _kill_one_rank(self, page: Page, choice: int) -> int | None:
+        """Leaves the others to find out, as they would. Does nothing to a job of one process."""
+        ranks = {rank: pid for rank, pid in enumerate(page.pids) if self._is_ours(pid)}
+        if len(ranks) < 2:
+            return None
+        victim = sorted(ranks)[choice % len(ranks)]
+        _kill(os.kill, ranks[victim])
+        limit = time.monotonic() + _SURVIVOR_SECONDS
+        while any(map(self._is_ours, ranks.values())) and time.monotonic() < limit:
+            time.sleep(0.01)
+        return victim
+
+    def _is_ours(self, pid: int) -> bool:
+        """Whether it is alive, and this drill started it. A container's pid may name another."""
+        mark = os.fsencode(f"DLRT_DRILL_PAGE={self.work / 'page'}\0")
+        try:
+            return mark in Path(f"/proc/{pid}/environ").read_bytes()
+        except OSError:
+            return False
 
     def _new_page(self, ceiling: int) -> Page:
         path = self.work / "page"
@@ -121,7 +143,7 @@ class Script:
             return Page.from_buffer(mmap.mmap(file.fileno(), 0))
 
     @contextlib.contextmanager
-    def _running(self, log: Path, page: Page) -> Iterator[subprocess.Popen[bytes]]:
+    def _running(self, log: Path) -> Iterator[subprocess.Popen[bytes]]:
         """Leaving kills whatever is left of the script."""
         environment = os.environ | {
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.server.endpoint,
@@ -141,23 +163,15 @@ class Script:
         try:
             yield process
         finally:
-            # A launcher such as torchrun puts the trainer in a process group of its own.
-            trainer = (
-                _process_group(page.trainer_pid, self.work / "page")
-                if process.poll() is None
-                else None
-            )
-            for group in (process.pid, trainer):
-                with contextlib.suppress(ProcessLookupError):
-                    if group is not None:
-                        os.killpg(group, signal.SIGKILL)
+            _kill(os.killpg, process.pid)
             process.wait()
+            # A launcher such as torchrun puts each rank in a process group of its own.
+            for path in Path("/proc").glob("[0-9]*"):
+                if self._is_ours(int(path.name)):
+                    _kill(os.killpg, int(path.name))
+                    _kill(os.kill, int(path.name))
 
 
-def _process_group(pid: int, page: Path) -> int | None:
-    """The group of a process that this drill started. A container's pid may name another one."""
-    mark = os.fsencode(f"DLRT_DRILL_PAGE={page}\0")
-    try:
-        return os.getpgid(pid) if mark in Path(f"/proc/{pid}/environ").read_bytes() else None
-    except OSError:
-        return None
+def _kill(send: Callable[[int, int], None], target: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        send(target, signal.SIGKILL)

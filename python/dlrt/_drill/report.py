@@ -72,8 +72,10 @@ def _steps_lost(ended: Life, following: Life) -> int | None:
 
 def interruption(planned: Interruption, ended: Life, following: Life) -> str:
     line = f"  {planned.kind:<6} at step {ended.last_step:>6}"
+    if ended.killed_rank is not None:
+        line += f" of rank {ended.killed_rank}"
     if (lost := _steps_lost(ended, following)) is None:
-        line += " of that life"
+        line += " in that life"
     else:
         line += f", resumed from {following.first_step:>6}: {lost} step(s) lost"
     if ended.seconds_to_commit is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset, default_collate, default_convert
+from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from dlrt import _C
 from dlrt._checks import real, whole
@@ -16,6 +16,7 @@ from dlrt._loader.job import Job
 from dlrt._loader.pipeline import Pipeline
 from dlrt._loader.plans import OwnOrder, SamplerOrder
 from dlrt._loader.readers import native_source
+from dlrt._loader.sharding import place
 from dlrt._loader.streams import Streams
 from dlrt._state.adapter import Native
 
@@ -35,7 +36,8 @@ class DataLoader(Native):
     """torch's DataLoader, with batches that depend only on the seed, the epoch and the position.
 
     The workers are C++ threads for a source in `dlrt.data`, and processes for any other dataset.
-    `batch_size` is for each rank.
+    It shards over the default process group: `batch_size` is for each rank, and `global_batch_size`,
+    in its place, for all together.
     """
 
     _native: _C.DataLoader | _C.Progress
@@ -63,12 +65,19 @@ class DataLoader(Native):
         seed: int | None = None,
         device: torch.device | str | None = None,
         pad: bool = True,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
+        global_batch_size: int | None = None,
     ) -> None:
         del in_order  # Batches always come in order, which a resume depends on.
         del pin_memory_device  # As in torch, the current accelerator is the one.
-        _check_order(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last, world_size)
+        _check_order(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last)
+        if global_batch_size is not None and (batch_size != 1 or batch_sampler is not None):
+            raise ValueError(
+                "global_batch_size makes the batches: leave out batch_size, batch_sampler"
+            )
+        order = batch_sampler if batch_sampler is not None else sampler
+        rank, world_size = place(dataset, order, rank, world_size, global_batch_size is not None)
         if not real("timeout", timeout) >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
         if seed is None:
@@ -87,10 +96,15 @@ class DataLoader(Native):
             whole("prefetch_factor", 2 if prefetch_factor is None else prefetch_factor),
             torch.device("cpu" if device is None else device),
             bool(pin_memory),
+            whole("global_batch_size", global_batch_size),
         )
         batched = batch_size is not None or batch_sampler is not None
         self.dataset = dataset
         self.batch_size: Any = None if batch_sampler is not None else batch_size
+        if global_batch_size is not None:
+            self.batch_size = (
+                options.global_size + options.world_size - 1 - options.rank
+            ) // options.world_size
         self.sampler = sampler
         self.batch_sampler = batch_sampler
         self.num_workers = num_workers
@@ -99,7 +113,6 @@ class DataLoader(Native):
 
         job = Job(dataset, batched, self.collate_fn, worker_init_fn, options)
         source = native_source(job)
-        order = batch_sampler if batch_sampler is not None else sampler
         self._reader: _C.DataLoader | Pipeline
         if (
             source is not None
@@ -160,7 +173,6 @@ def _check_order(
     sampler: object,
     batch_sampler: object,
     drop_last: bool,
-    world_size: int,
 ) -> None:
     has_sampler = sampler is not None or batch_sampler is not None
     if isinstance(dataset, IterableDataset):
@@ -179,6 +191,3 @@ def _check_order(
         )
     if batch_size is None and drop_last:
         raise ValueError("batch_size=None makes no batches: leave out drop_last")
-    inner = getattr(batch_sampler, "sampler", sampler)
-    if isinstance(inner, DistributedSampler) and inner.num_replicas > 1 and world_size != 1:
-        raise ValueError("a DistributedSampler and world_size would each shard the data: use one")

@@ -42,7 +42,7 @@ class OwnOrder:
         self.dataset, self._options = job.dataset, job.options
 
     def progress(self) -> _C.Progress:
-        return _C.Progress(self._options.seed, len(self.dataset), self._options.shuffle)
+        return _C.Progress(self._options, len(self.dataset))
 
     def size(self) -> int:
         return self._options.batch_count(len(self.dataset))
@@ -64,12 +64,12 @@ class OwnOrder:
             yield position, None, Task(seed, epoch, begin, order.indices(begin, count))
 
 
-def _nested_samplers(sampler: Any, found: list[Any]) -> list[Any]:
+def nested_samplers(sampler: Any, found: list[Any]) -> list[Any]:
     found.append(sampler)
     for name, value in getattr(sampler, "__dict__", {}).items():
         is_sampler = isinstance(value, Sampler) or (name == "sampler" and value is not None)
         if is_sampler and not any(value is known for known in found):
-            _nested_samplers(value, found)
+            nested_samplers(value, found)
     return found
 
 
@@ -90,7 +90,7 @@ class SamplerOrder:
         """In its place, after a restore."""
 
     def progress(self) -> _C.Progress:
-        return _C.Progress(self._options.seed, self._save, self._load, self._mismatches)
+        return _C.Progress(self._options, self._save, self._load, self._mismatches)
 
     def size(self) -> int:
         return self._options.batch_count(len(cast(Sized, self._sampler)))
@@ -116,7 +116,7 @@ class SamplerOrder:
     def _parts(self) -> dict[str, Adapter]:
         """What the order depends on, besides the epoch and the global generators."""
         parts: dict[str, Adapter] = {}
-        for depth, sampler in enumerate(_nested_samplers(self._sampler, [])):
+        for depth, sampler in enumerate(nested_samplers(self._sampler, [])):
             for name, value in getattr(sampler, "__dict__", {}).items():
                 if isinstance(value, generators.KINDS) and not generators.is_global(value):
                     parts[f"{depth}.{name}"] = generators.GeneratorAdapter("sampler", value)
@@ -162,7 +162,7 @@ class SamplerOrder:
         keys = _C.Order(1, seed, epoch, False)
         with self._seeder:
             self._seeder.seed(keys.key_at(-1))
-            for sampler in _nested_samplers(self._sampler, []):
+            for sampler in nested_samplers(self._sampler, []):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
             items = iter(self._sampler)
@@ -198,8 +198,7 @@ class SamplerOrder:
         items = self._draw(seed, epoch)
         if position > 0:
             self._skip(items, position)
-        size = self._options.batch_size * self._options.world_size
-        while group := list(itertools.islice(items, size)):
+        while group := list(itertools.islice(items, self._options.global_size)):
             if (own := share(group, self._options)) is None:
                 return
             begin, indices = own

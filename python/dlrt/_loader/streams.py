@@ -47,7 +47,7 @@ class StreamReader:
                 if task is not None:
                     self._open(task)
                 first = self._taken
-                group = self._take(options.batch_size * options.world_size)
+                group = self._take(options.global_size)
                 place = Place(self._taken, self._state_now(), self._ended)
                 if (own := share(group, options)) is None:
                     return place._replace(taken=first), 0, None
@@ -107,7 +107,7 @@ class Streams:
         self._epoch: int | None = None
 
     def progress(self) -> _C.Progress:
-        return _C.Progress(self._job.options.seed, self._save, self._load, self._mismatches)
+        return _C.Progress(self._job.options, self._save, self._load, self._mismatches)
 
     def size(self) -> int:
         return self._job.options.batch_count(len(self._job.dataset))

@@ -1,6 +1,7 @@
 """Presents a program's objects to the C++ manager as trees of tensors and plain values."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,17 +14,32 @@ from dlrt._state.model import ModelAdapter
 from dlrt._state.optimizer import OptimizerAdapter
 
 
-def adapt(state: Mapping[str, Any]) -> list[tuple[str, _C.Stateful]]:
+@dataclass(frozen=True)
+class PerRank:
+    """Marks an entry of a manager's state as each rank's own, and not a copy of rank 0's."""
+
+    value: Any
+
+
+def unmarked(state: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise TypeError("state must map names to objects, as in dict(model=model)")
-    models = {name: value for name, value in state.items() if isinstance(value, torch.nn.Module)}
-    return [
-        (
-            name,
-            value._native if _is_native(value) else _C.stateful(_adapter(name, value, models)),
-        )
-        for name, value in state.items()
-    ]
+    return {name: item.value if isinstance(item, PerRank) else item for name, item in state.items()}
+
+
+def models_in(state: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
+    return {name: value for name, value in state.items() if isinstance(value, torch.nn.Module)}
+
+
+def adapt(state: Mapping[str, Any]) -> list[tuple[str, _C.Stateful]]:
+    objects = unmarked(state)
+    models = models_in(objects)
+    adapted = []
+    for name, value in objects.items():
+        native = value._native if _is_native(value) else _C.stateful(_adapter(name, value, models))
+        is_own = isinstance(state[name], PerRank) or isinstance(value, generators.KINDS)
+        adapted.append((name, _C.per_rank(native) if is_own else native))
+    return adapted
 
 
 def ambient_generators() -> _C.Stateful:

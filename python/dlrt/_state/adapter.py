@@ -43,8 +43,14 @@ class Adapter(abc.ABC):
     def parameters(self) -> list[torch.Tensor]:
         return []
 
+    def per_rank_keys(self) -> list[str]:
+        return self.target._native.per_rank_keys() if isinstance(self.target, Native) else []
+
     def get(self) -> Any:
         return tree.encode(self.read(), self.name)
+
+    def outline(self) -> Any:
+        return self.get()
 
     def set(self, encoded: Any) -> None:
         try:

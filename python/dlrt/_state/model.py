@@ -1,5 +1,6 @@
 """Modules, under keys that are the same whether or not they are wrapped."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from dlrt import _C
+from dlrt._state import shards
 from dlrt._state.adapter import Adapter
 
 _LOADING_METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
@@ -37,6 +39,17 @@ def unwrapper(model: nn.Module) -> Callable[[str], str]:
     return unwrap if cuts else str
 
 
+def named_parameters(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Under their unwrapped names, and as an optimizer knows them."""
+    # After a forward pass with no backward one, FSDP's modules show whole copies instead.
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+    unwrap = unwrapper(model)
+    return [(unwrap(name), parameter) for name, parameter in model.named_parameters()]
+
+
 def _loads_by_copying(model: nn.Module) -> bool:
     """Whether `load_state_dict` would do no more than copy into what `state_dict` returned."""
     modules = list(model.modules())
@@ -64,10 +77,17 @@ class ModelAdapter(Adapter):
         filled = True
         for key, value in live.items():
             saved = live[key] = state[unwrap(key)]
-            filled &= isinstance(value, torch.Tensor) and value.data_ptr() == saved.data_ptr()
+            filled &= (
+                isinstance(value, torch.Tensor)
+                and shards.local(value).data_ptr() == shards.local(saved).data_ptr()
+            )
         # load_state_dict takes time in proportion to children times keys.
         if not (filled and _loads_by_copying(self.target)):
             self.target.load_state_dict(live)
 
+    def per_rank_keys(self) -> list[str]:
+        unwrap = unwrapper(self.target)
+        return [unwrap(key) for key, _ in self.target.named_buffers(remove_duplicate=False)]
+
     def parameters(self) -> list[torch.Tensor]:
-        return [parameter for parameter in self.target.parameters() if parameter.requires_grad]
+        return [tensor for _, tensor in named_parameters(self.target) if tensor.requires_grad]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from dlrt._errors import CheckpointError
+from dlrt._state import shards
 
 _MAX_DEPTH = 30  # Each level takes at most two of the 64 that C++ allows.
 _MAX_INLINE_BYTES = 1024
@@ -92,8 +93,15 @@ def _encode_rare(value: Any) -> Any:
     kind = type(value)
     if torch.nn.parameter.is_lazy(value):
         raise _Refusal("it is lazy and has no shape yet. Run one forward pass first.")
+    if shards.is_sharded(value):
+        try:
+            return shards.encode(value)
+        except ValueError as error:
+            raise _Refusal(str(error)) from None
     if isinstance(value, torch.Tensor):
         return value
+    if kind.__name__ == "PerRank":
+        raise _Refusal("a PerRank must be an entry of the state itself, and not inside one.")
     if kind is bytes:
         return ("bytes", _encode_bytes(value))
     if kind is complex:
@@ -148,6 +156,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "torch.dtype": _dtype,
     "torch.device": torch.device,
     "sparse": _sparse,
+    shards.TAG: shards.decode,
     "numpy.ndarray": lambda tensor: tensor.numpy(),
     "numpy.bytes": _array,
     "numpy.scalar": lambda *parts: _array(*parts)[()],

@@ -1,0 +1,92 @@
+#include "c10d/store.h"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "distributed/job.h"
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+class StoreBoard final : public Board {
+ public:
+  explicit StoreBoard(c10::intrusive_ptr<c10d::Store> store,
+                      c10::intrusive_ptr<c10d::Store> origin = {})
+      : origin_(std::move(origin)), store_(std::move(store)) {}
+
+  std::shared_ptr<Board> connect() override {
+    return std::make_shared<StoreBoard>(store_->clone());
+  }
+
+  std::shared_ptr<Board> within(const std::string& prefix) override {
+    return std::make_shared<StoreBoard>(c10::make_intrusive<c10d::PrefixStore>(prefix, store_),
+                                        origin_);
+  }
+
+  void set(const Entries& entries) override {
+    std::vector<std::string> keys;
+    std::vector<std::vector<uint8_t>> values;
+    for (const auto& [key, value] : entries) {
+      keys.push_back(key);
+      values.emplace_back(value.begin(), value.end());
+    }
+    if (!keys.empty()) store_->multiSet(keys, values);
+  }
+
+  std::vector<std::string> get(const std::vector<std::string>& keys) override {
+    if (keys.empty()) return {};
+    // A job's keep-alive messages end each wait long before this.
+    store_->wait(keys, std::chrono::days(20));
+    std::vector<std::string> values;
+    for (const auto& value : store_->multiGet(keys))
+      values.emplace_back(value.begin(), value.end());
+    return values;
+  }
+
+  bool has(const std::string& key) override { return store_->check({key}); }
+  int64_t add(const std::string& key, int64_t amount) override { return store_->add(key, amount); }
+  void erase(const std::string& key) override { store_->deleteKey(key); }
+
+ private:
+  c10::intrusive_ptr<c10d::Store> origin_;  ///< Kept since it may own the server.
+  c10::intrusive_ptr<c10d::Store> store_;
+};
+
+c10::intrusive_ptr<c10d::Store> tcp_store(const Launch& launch, double timeout, bool serves) {
+  c10d::TCPStoreOptions options;
+  options.port = static_cast<uint16_t>(launch.port);
+  options.isServer = serves;
+  options.waitWorkers = false;
+  options.multiTenant = true;
+  options.timeout = std::chrono::ceil<std::chrono::milliseconds>(Job::Seconds(timeout));
+  try {
+    return c10::make_intrusive<c10d::TCPStore>(launch.host, options);
+  } catch (const c10::Error& error) {
+    fail<PeerError>(
+        "{} at {}:{} ({:.200}). Check MASTER_ADDR, {}",
+        serves ? "cannot start the job's store" : "cannot reach rank 0's store", launch.host,
+        launch.port, error.what_without_backtrace(),
+        serves ? "and set MASTER_PORT to a free port."
+               : "that rank 0 has started, and that the firewall lets the nodes reach each other.");
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Board> open_board(const Launch& launch, double timeout) {
+  return std::make_shared<StoreBoard>(
+      tcp_store(launch, timeout, launch.rank == 0 && !launch.has_store));
+}
+
+c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, double timeout) {
+  return tcp_store(launch, timeout, false);
+}
+
+std::shared_ptr<Board> board_of_group(const std::string& name) {
+  const auto store = c10d::resolve_process_group(name)->getStore();
+  return std::make_shared<StoreBoard>(store->clone(), store);
+}
+
+}  // namespace dlrt

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <memory>
+#include <string>
+
+#include "distributed/board.h"
+#include "distributed/launcher.h"
+
+namespace c10d {
+class Store;
+}
+
+namespace dlrt {
+
+/// Connects to the job's store, which rank 0 starts unless the launcher has.
+std::shared_ptr<Board> open_board(const Launch& launch, double timeout);
+/// Another connection to that store, once it runs.
+c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, double timeout);
+
+/// A connection of its own to the store of a process group that torch has registered.
+std::shared_ptr<Board> board_of_group(const std::string& name);
+
+}  // namespace dlrt

@@ -1,0 +1,35 @@
+#include "dlrt/stateful.h"
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+class PerRankState final : public Stateful {
+ public:
+  explicit PerRankState(std::shared_ptr<Stateful> inner) : inner_(std::move(inner)) {}
+
+  bool is_per_rank() const override { return true; }
+
+  Value state_dict() const override { return inner_->state_dict(); }
+  void load_state_dict(const Value& state) override { inner_->load_state_dict(state); }
+  Role role() const override { return inner_->role(); }
+  std::vector<std::string> mismatches(const Value& saved) const override {
+    return inner_->mismatches(saved);
+  }
+  bool fenced() const override { return inner_->fenced(); }
+  std::vector<at::Tensor> parameters() const override { return inner_->parameters(); }
+  Value outline() const override { return inner_->outline(); }
+  void set_evaluating(bool evaluating) override { inner_->set_evaluating(evaluating); }
+
+ private:
+  std::shared_ptr<Stateful> inner_;
+};
+
+}  // namespace
+
+std::shared_ptr<Stateful> per_rank(std::shared_ptr<Stateful> object) {
+  require(object != nullptr, "per_rank needs an object");
+  return std::make_shared<PerRankState>(std::move(object));
+}
+
+}  // namespace dlrt

@@ -1,0 +1,147 @@
+#include "checkpoint/planner.h"
+
+#include <algorithm>
+
+#include "checkpoint/dtypes.h"
+#include "checkpoint/shard.h"
+#include "checkpoint/tensor_bytes.h"
+#include "support/report.h"
+#include "support/tree.h"
+
+namespace dlrt {
+namespace {
+
+constexpr size_t common_file = 0;
+
+bool is_alias(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides() &&
+         a.device() == b.device() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
+
+/// Lower case only, so that no two names meet on a disk that ignores case.
+bool makes_a_file_name(const std::string& name) {
+  return name.size() <= 64 && name != "state" &&
+         name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos;
+}
+
+}  // namespace
+
+void check_storable(const std::string& path, const at::Tensor& tensor) {
+  const auto refuse = [&](std::string_view why) {
+    fail<CheckpointError>("cannot save {}: {}", path, why);
+  };
+  if (!tensor.defined() || tensor.is_meta()) refuse("it has no data. Materialise it first.");
+  if (tensor.layout() != c10::kStrided || tensor.is_nested() || !tensor.has_storage() ||
+      tensor.key_set().has(c10::DispatchKey::Python)) {
+    refuse("it is not an ordinary dense tensor. Convert it to one in state_dict().");
+  }
+  if (stored_type(tensor.scalar_type()) == nullptr) {
+    refuse(fmt::format("{} tensors cannot be stored. Convert it to another type in state_dict().",
+                       c10::toString(tensor.scalar_type())));
+  }
+  if (tensor.sizes().size() > max_dimensions) refuse("it has over 64 dimensions. Flatten it.");
+}
+
+void check_tag(const std::string& path, const Value& node) {
+  const auto* tagged = node.get_if<Value::Tagged>();
+  if (tagged == nullptr) return;
+  if (const std::string& tag = tagged->tag;
+      tag == tensor_tag || tag == own_tag || tag == "dict" || tag == "float") {
+    fail<CheckpointError>("cannot save {}: the tag \"{}\" is reserved.", path, tag);
+  }
+}
+
+TensorRecord record_of(const std::string& path, const at::Tensor& tensor) {
+  return {.name = path,
+          .dtype = tensor.scalar_type(),
+          .shape = tensor.sizes().vec(),
+          .dim_order = dim_order_of(tensor),
+          .device = DeviceTypeName(tensor.device().type(), true)};
+}
+
+size_t Aliases::find_or_add(const void* address, const at::Tensor& tensor, size_t index) {
+  const auto [first, last] = seen_.equal_range(address);
+  for (auto seen = first; seen != last; ++seen) {
+    if (is_alias(seen->second.first, tensor)) return seen->second.second;
+  }
+  seen_.emplace(address, std::pair(tensor, index));
+  return index;
+}
+
+Planner::Planner(std::string lead) : lead_(std::move(lead)) {
+  add_file({.name = lead_ + "state.safetensors"});
+}
+
+size_t Planner::add_file(FilePlan file) {
+  layout_.files.push_back(std::move(file));
+  return layout_.files.size() - 1;
+}
+
+size_t Planner::file_for(const std::string& name, const Stateful& object, Overlap overlap) {
+  const std::string stem =
+      makes_a_file_name(name) ? name : fmt::format("state-{}", layout_.files.size());
+  const std::string file = lead_ + stem + ".safetensors";
+  if (object.role() == Stateful::Role::Model) {
+    return add_file({.name = file, .prefix = name + "/", .is_model = true});
+  }
+  if (object.role() != Stateful::Role::Optimizer) return common_file;
+  const bool deferred = overlap == Overlap::Optimizer && object.fenced();
+  return add_file({.name = file, .prefix = name + "/state/", .deferred = deferred});
+}
+
+Value Planner::add_tensor(const std::string& path, const at::Tensor& tensor, size_t file) {
+  check_storable(path, tensor);
+  const size_t index = layout_.sources.size();
+  if (tensor.numel() > 0) {
+    const size_t first = aliases_.find_or_add(tensor.const_data_ptr(), tensor, index);
+    if (first != index) return reference(tensor_tag, first);
+  }
+  FilePlan& plan = layout_.files[path.starts_with(layout_.files[file].prefix) ? file : common_file];
+  // An inference tensor has no version counter to show that it changed.
+  if (tensor.is_inference()) plan.deferred = false;
+  plan.extents.push_back({.bytes = tensor.nbytes(), .item = index});
+  layout_.sources.push_back(tensor);
+  layout_.manifest.tensors.push_back(record_of(path, tensor));
+  return reference(tensor_tag, index);
+}
+
+Value Planner::place(const Value& tree, const std::string& root, size_t file) {
+  return rewrite(tree, root,
+                 [&](const std::string& path, const Value& node) -> std::optional<Value> {
+                   if (const auto* tensor = node.get_if<at::Tensor>())
+                     return add_tensor(path, *tensor, file);
+                   const auto* tagged = node.get_if<Value::Tagged>();
+                   if (tagged == nullptr) return std::nullopt;
+                   if (tagged->tag == spread_tag) return place(tagged->items.at(0), path, file);
+                   if (const auto shard = Shard::in(node)) {
+                     if (shard->local.sizes() == shard->shape)
+                       return add_tensor(path, shard->local, file);
+                     fail<CheckpointError>(
+                         "cannot save {}: it is sharded over several ranks. Leave out PerRank and "
+                         "distributed=False.",
+                         path);
+                   }
+                   check_tag(path, node);
+                   return std::nullopt;
+                 });
+}
+
+Layout Planner::finish(Value state, Value ranks) {
+  std::erase_if(layout_.files, [](const FilePlan& file) { return file.extents.empty(); });
+  for (FilePlan& file : layout_.files) {
+    // safetensors allows no padding, so wider types go first to keep every element aligned.
+    std::ranges::stable_sort(file.extents, std::greater{}, [&](const Extent& extent) {
+      return layout_.sources[extent.item].itemsize();
+    });
+    for (Extent& extent : file.extents) {
+      extent.begin = file.data_bytes;
+      file.data_bytes += extent.bytes;
+    }
+  }
+  std::ranges::stable_sort(layout_.files, {}, &FilePlan::deferred);
+  layout_.manifest.state = std::move(state);
+  layout_.manifest.ranks = std::move(ranks);
+  return std::move(layout_);
+}
+
+}  // namespace dlrt

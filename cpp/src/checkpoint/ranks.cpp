@@ -1,0 +1,103 @@
+#include "checkpoint/ranks.h"
+
+#include <thread>
+
+#include "checkpoint/manifest.h"
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+/// NFS may remember for this long that a name is not there.
+constexpr Job::Seconds name_cache{60};
+
+// A text's first byte says what it is. Later ones outrank earlier ones.
+constexpr char result_mark = '0';
+constexpr char damage_mark = '1';
+constexpr char error_mark = '2';
+
+std::string attempted(const Ranks::Work& work, std::exception_ptr& failure) {
+  try {
+    return result_mark + work();
+  } catch (const std::exception& error) {
+    failure = std::current_exception();
+    return (dynamic_cast<const Damage*>(&error) != nullptr ? damage_mark : error_mark) +
+           std::string(error.what());
+  }
+}
+
+template <class Call>
+auto with_peers(const Call& call) {
+  try {
+    return call();
+  } catch (const PeerError& error) {
+    fail<CheckpointError>("{}.", error.what());
+  }
+}
+
+}  // namespace
+
+Ranks::Ranks(const std::shared_ptr<Job>& job) {
+  if (job) team_.emplace(job, "checkpoints");
+}
+
+std::string Ranks::combine(const std::string& purpose, const Work& work,
+                           const Team::Combine& combine) {
+  if (!team_) {
+    std::vector results{work()};
+    return combine(results);
+  }
+  std::exception_ptr failure;
+  const std::string own = attempted(work, failure);
+  const auto conclude = [&](std::vector<std::string>& texts) {
+    const auto worst =
+        std::ranges::max_element(texts, {}, [](const auto& text) { return text[0]; });
+    if (const char mark = worst->front(); mark != result_mark) {
+      return fmt::format("{}on rank {}: {}", mark, worst - texts.begin(), worst->substr(1));
+    }
+    for (std::string& text : texts) text.erase(0, 1);
+    return attempted([&] { return combine(texts); }, failure);
+  };
+  const std::string outcome = with_peers([&] { return team_->exchange(purpose, own, conclude); });
+  if (outcome[0] == result_mark) return outcome.substr(1);
+  if (outcome[0] == damage_mark) throw Damage(outcome.substr(1));
+  if (failure && own[0] != damage_mark) std::rethrow_exception(failure);
+  throw CheckpointError(outcome.substr(1));
+}
+
+std::string Ranks::decide(const std::string& purpose, const Work& work) {
+  return combine(purpose, [] { return ""; }, [&](const auto&) { return work(); });
+}
+
+void Ranks::each(const std::string& purpose, const std::function<void()>& work) {
+  combine(purpose, [&] { return work(), ""; }, [](const auto&) { return ""; });
+}
+
+void Ranks::await(const std::string& directory, const std::function<bool()>& is_visible) const {
+  if (!team_ || leads()) return;
+  const Job::Seconds limit = std::min(name_cache, team_->job().member.timeout / 2);
+  const auto start = Job::Clock::now();
+  while (!is_visible()) {
+    if (Job::Clock::now() - start > limit) {
+      fail<CheckpointError>(
+          "the ranks do not share {}: after {:g} s, rank {} cannot see what rank 0 has there. Give "
+          "them one directory, on a file system that every node mounts, such as EFS or FSx.",
+          directory, limit.count(), rank());
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+}
+
+Action Ranks::step(Action wanted) {
+  return with_peers([&] { return team_ ? team_->step(wanted) : wanted; });
+}
+
+bool Ranks::halt() {
+  return with_peers([&] { return !team_ || team_->halt(); });
+}
+
+void Ranks::withdraw() {
+  if (team_) team_->withdraw("an early exit");
+}
+
+}  // namespace dlrt

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+// What rank 0 makes of the ranks that have come, before any backend starts. Pure.
+namespace dlrt {
+
+/// What one rank says of itself.
+struct Applicant {
+  std::string host;
+  std::string node;     ///< The same for ranks that share a kernel and a network.
+  std::string cpus;     ///< The same for ranks that share cores,
+  std::string gpu_set;  ///< and for those that share GPUs.
+  int gpus = 0;
+  bool needs_gpu = false;
+  /// What is wrong with the network interface: in any job, or only in one of several nodes.
+  std::string fault;
+  std::string fault_across_nodes;
+  std::map<std::string, std::string> settings;  ///< These must be the same on all ranks.
+
+  std::string encode() const;
+  static Applicant decode(const std::string& text);
+};
+
+/// What one rank is told.
+struct Place {
+  int local_rank = 0;
+  int gpu_rank = 0;     ///< Among the ranks that share its GPUs.
+  int cpu_sharers = 1;  ///< Itself included.
+  int nodes = 1;
+
+  bool operator==(const Place&) const = default;
+};
+
+/// Throws an error that lists all that would make the job hang or fail.
+std::vector<Place> call_roll(const std::vector<Applicant>& ranks);
+
+}  // namespace dlrt

@@ -1,0 +1,226 @@
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/Parallel.h>
+#include <dlfcn.h>
+#include <torch/version.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstdlib>
+#include <fstream>
+
+#include "c10d/store.h"
+#include "distributed/job.h"
+#include "distributed/meeting.h"
+#include "distributed/network.h"
+#include "distributed/roll_call.h"
+#include "distributed/start.h"
+#include "host/cores.h"
+#include "host/interfaces.h"
+#include "support/device.h"
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+struct Membership {
+  std::mutex mutex;
+  World world;
+  Place place;
+  std::shared_ptr<Job> job;
+};
+
+Membership& membership() {
+  static auto* current = new Membership;
+  return *current;
+}
+
+void enter(const World& world, const Place& place, std::shared_ptr<Job> job) {
+  std::unique_lock lock(membership().mutex);
+  membership().world = world;
+  membership().place = place;
+  const std::shared_ptr<Job> earlier = std::exchange(membership().job, std::move(job));
+  lock.unlock();
+  if (earlier) earlier->leave();
+}
+
+std::string set_variable(const char* name) {
+  return variable(std::getenv, name).value_or("");
+}
+
+int gpu_count() {
+  return at::getAccelerator() ? at::accelerator::deviceCount() : 0;
+}
+
+Applicant describe_self(const std::string& backend, int size) {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), HOST_NAME_MAX);
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code unknown;
+  const std::string network = std::filesystem::read_symlink("/proc/self/ns/net", unknown);
+  // srun may give each task other GPUs under the same numbers.
+  const bool has_own = !set_variable("SLURM_GPUS_PER_TASK").empty() ||
+                       !set_variable("SLURM_GPU_BIND").empty() ||
+                       set_variable("SLURM_TRES_PER_TASK").find("gpu") != std::string::npos;
+  const std::vector<int> cpus = allowed_cpus();
+  return {.host = host.data(),
+          .node = packed(host.data(), boot, network),
+          .cpus = packed(cpus.front(), cpus.back(), cpus.size()),
+          .gpu_set = packed(set_variable("CUDA_VISIBLE_DEVICES"), set_variable("NCCL_HOSTID"),
+                            has_own ? set_variable("SLURM_PROCID") : ""),
+          .gpus = gpu_count(),
+          .needs_gpu = backend == "nccl",
+          .settings = {{"dlrt's version", DLRT_VERSION},
+                       {"torch's version", TORCH_VERSION},
+                       {"The backend", backend},
+                       {"The number of ranks", std::to_string(size)}}};
+}
+
+struct Joined {
+  Place place;
+  std::string prefix;
+  std::shared_ptr<Job> job;
+};
+
+Joined join(const std::shared_ptr<Board>& board, int rank, int size, const Applicant& self,
+            const InitOptions& options) {
+  Job::Member member{rank, size, self.node, {}, Job::Seconds(options.timeout.value_or(600))};
+  const auto judge = [&](const std::vector<std::string>& facts) {
+    std::vector<Applicant> ranks;
+    for (const std::string& text : facts) {
+      member.hosts.push_back(ranks.emplace_back(Applicant::decode(text)).host);
+    }
+    std::vector<std::string> answers;
+    for (const Place& place : call_roll(ranks)) {
+      answers.push_back(
+          packed(place.local_rank, place.gpu_rank, place.cpu_sharers, place.nodes, self.host));
+    }
+    return answers;
+  };
+  const Admission admission = meet(*board, {rank, size, member.timeout, self.encode(), judge});
+  const Fields answer = unpack(admission.answer);
+  if (rank != 0) member.hosts = {answer.at(4)};
+  const auto number = [&](size_t i) { return std::stoi(answer.at(i)); };
+  return {{number(0), number(1), number(2), number(3)},
+          admission.prefix,
+          std::make_shared<Job>(board->within(admission.prefix + "/job"), std::move(member))};
+}
+
+void check_timeout(const InitOptions& options) {
+  const double timeout = options.timeout.value_or(1);
+  require(timeout > 0 && timeout <= 1e6, "timeout must be above 0 and at most 1e6 seconds, not {}",
+          timeout);
+}
+
+void divide_cores(const Place& place) {
+  if (!user_chose_threads(std::getenv, "/proc/" + std::to_string(getppid()))) {
+    at::set_num_threads(std::max(usable_cores(allowed_cpus(), "/") / place.cpu_sharers, 1));
+  }
+}
+
+/// Makes it the current one. With no `index`, the current one stays.
+c10::Device pick_device(std::optional<int> index) {
+  const auto type = at::getAccelerator();
+  if (!type || gpu_count() == 0) return c10::kCPU;
+  if (index) at::accelerator::setDeviceIndex(static_cast<c10::DeviceIndex>(*index % gpu_count()));
+  return {*type, at::accelerator::getDeviceIndex()};
+}
+
+void apply_plan(NetworkPlan plan, const Place& place) {
+  if (place.nodes > 1) plan.to_set.merge(plan.to_set_across_nodes);
+  std::vector<std::string> changes;
+  for (const auto& [name, value] : plan.to_set) {
+    setenv(name.c_str(), value.c_str(), 1);
+    changes.push_back(fmt::format("{}={}", name, value));
+  }
+  if (place.local_rank == 0 && !changes.empty()) {
+    fmt::print(stderr, "dlrt: set {}, which was unset.\n", fmt::join(changes, " and "));
+  }
+}
+
+void warn_if_efa_is_unused(const NcclSettings& settings) {
+  // It stays loaded, as NCCL would leave it.
+  const auto can_load = [](const std::string& name) {
+    return dlopen(name.c_str(), RTLD_LAZY) != nullptr;
+  };
+  if (const auto why = efa_unused(settings, "/", can_load)) {
+    warn("this host has EFA, but NCCL will use TCP, which is many times slower: {}", *why);
+  }
+}
+
+}  // namespace
+
+Started start_job(const InitOptions& options) {
+  check_timeout(options);
+  const std::optional<Launch> launch = read_launch(std::getenv);
+  Started started{.launch = launch.value_or(Launch())};
+  if (launch || options.backend) {
+    const bool has_nccl = gpu_count() > 0 && at::getAccelerator() == c10::kCUDA;
+    started.backend = options.backend.value_or(has_nccl ? "nccl" : "gloo");
+    require(started.backend == "nccl" || started.backend == "gloo",
+            "backend must be \"nccl\" or \"gloo\", not \"{}\"", started.backend);
+  }
+  const auto [rank, size, local_rank, host, port, has_store] = started.launch;
+  Applicant self = describe_self(started.backend, size);
+  if (size == 1) {
+    call_roll({self});
+    divide_cores({});
+    started.world.device = pick_device(std::nullopt);
+    enter(started.world, {}, nullptr);
+    return started;
+  }
+
+  const std::shared_ptr<Board> board = open_board(started.launch, options.timeout.value_or(600));
+  const NcclSettings settings = read_nccl_settings(std::getenv, "/");
+  const NetworkPlan plan = self.needs_gpu
+                               ? plan_nccl(settings, running_interfaces(), interface_towards(host))
+                               : plan_gloo(variable(std::getenv, "GLOO_SOCKET_IFNAME"),
+                                           running_interfaces(), interface_towards(host));
+  self.fault = plan.fault;
+  self.fault_across_nodes = plan.fault_across_nodes;
+  self.settings.insert(plan.must_match.begin(), plan.must_match.end());
+
+  Joined joined = join(board, rank, size, self, options);
+  const Place& place = joined.place;
+  apply_plan(plan, place);
+  if (self.needs_gpu && place.nodes > 1 && place.local_rank == 0) warn_if_efa_is_unused(settings);
+  divide_cores(place);
+  started.prefix = joined.prefix + "/group";
+  started.world = {rank, size, local_rank.value_or(place.local_rank), pick_device(place.gpu_rank)};
+  enter(started.world, place, std::move(joined.job));
+  return started;
+}
+
+void adopt_job(const std::shared_ptr<Board>& board, int rank, int size,
+               std::optional<double> timeout) {
+  const InitOptions options{.timeout = timeout};
+  check_timeout(options);
+  Joined joined = size > 1 ? join(board, rank, size, describe_self("", size), options) : Joined();
+  enter({rank, size, joined.place.local_rank}, joined.place, std::move(joined.job));
+}
+
+World take_over() {
+  Membership& current = membership();
+  const std::scoped_lock lock(current.mutex);
+  divide_cores(current.place);
+  const bool has_chosen = !devices_in_use().empty();
+  current.world.device =
+      pick_device(has_chosen ? std::nullopt : std::optional(current.place.gpu_rank));
+  return current.world;
+}
+
+void leave_job() {
+  enter({}, {}, nullptr);
+}
+
+World current_world() {
+  const std::scoped_lock lock(membership().mutex);
+  return membership().world;
+}
+
+std::shared_ptr<Job> current_job() {
+  const std::scoped_lock lock(membership().mutex);
+  return membership().job;
+}
+
+}  // namespace dlrt

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "distributed/board.h"
+#include "distributed/launcher.h"
+#include "dlrt/world.h"
+
+// The start of a job, up to the backend, which C++ and Python each make in their own way.
+namespace dlrt {
+
+struct Started {
+  World world;
+  std::string backend;  ///< Empty if no group is wanted.
+  Launch launch;
+  std::string prefix;  ///< For this start's keys in the store.
+};
+
+/// Meets the other ranks, checks the job, and sets the device, the threads and `current_job`.
+Started start_job(const InitOptions& options);
+
+/// Sets `current_job` for ranks that already have a group, whose store `board` is.
+void adopt_job(const std::shared_ptr<Board>& board, int rank, int size,
+               std::optional<double> timeout);
+/// Divides the cores in the current job, and picks a device unless one is in use.
+World take_over();
+
+/// Objects that were made in the job can no longer reach the other ranks.
+void leave_job();
+
+}  // namespace dlrt

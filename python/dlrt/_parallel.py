@@ -1,0 +1,85 @@
+"""What dlrt needs to know of, and do to, a model that DDP or FSDP has spread over ranks."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dlrt import _C
+from dlrt._state import shards
+from dlrt._state.model import named_parameters
+from dlrt._world import rank_and_size
+
+
+def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return any(shards.is_sharded(parameter) for _, parameter in named_parameters(model))
+
+
+def parallelism(model: nn.Module) -> _C.Parallelism:
+    """For MixedPrecision. A model that shows no wrapper is taken to be inside one."""
+    wrappers = _wrappers(model)
+    group = wrappers[0].process_group if wrappers else None
+    size = group.size() if group is not None else rank_and_size()[1]
+
+    def add_up(tensor: torch.Tensor) -> None:
+        dist.all_reduce(tensor, group=group)
+
+    def set_sync(syncs: bool, window_is_empty: bool) -> None:
+        for wrapper in wrappers:
+            wrapper.require_backward_grad_sync = syncs
+            wrapper.require_forward_param_sync = window_is_empty  # As in a run with no restart.
+
+    def synced() -> bool:
+        return all(wrapper.require_forward_param_sync for wrapper in wrappers)
+
+    if _is_sharded(model):
+        return _C.Parallelism(size, add_up, None, None, functools.partial(_local_gradients, size))
+    if wrappers:
+        return _C.Parallelism(size, add_up, set_sync, synced, None)
+    return _C.Parallelism(size, add_up, None, None, None)
+
+
+def _local_gradients(size: int, parameters: list[Any]) -> list[tuple[torch.Tensor | None, int]]:
+    found: list[tuple[torch.Tensor | None, int]] = []
+    for parameter in parameters:
+        if not shards.is_sharded(parameter.grad):
+            found.append((parameter.grad, size))
+            continue
+        if parameter.grad.placements != parameter.placements:  # A partial sum, in tensor parallel.
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        cuts = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
+        pieces = math.prod(count for placement, count in cuts if not placement.is_replicate())
+        found.append((parameter.grad.to_local(), size // pieces))
+    return found
+
+
+def settle_buckets(models: Iterable[nn.Module]) -> None:
+    """Makes DDP sum in the same order after a restart. cpp/src/c10d/buckets.h says why."""
+    models = list(models)
+    if rank_and_size()[1] < 3 or not models:  # The sum of two is the same in either order.
+        return
+    wrappers = [wrapper for model in models for wrapper in _wrappers(model)]
+    advice = ""
+    if not wrappers and not any(map(_is_sharded, models)):
+        advice = "If the model is under DistributedDataParallel, put that wrapper in the state."
+    for wrapper in wrappers:
+        if wrapper.static_graph:
+            advice = "Turn static_graph off."
+        elif hasattr(wrapper, "reducer") and not _C.settle_buckets(wrapper.reducer):
+            advice = "Pass find_unused_parameters=True to DistributedDataParallel."
+    if advice and dist.get_rank() == 0:
+        warnings.warn(
+            "dlrt cannot fix the order in which DDP sums gradients, so on three ranks or more a "
+            f"resumed run may differ in its last bits. {advice}",
+            stacklevel=3,
+        )

@@ -1,0 +1,13 @@
+add_executable(dlrt_native_trainer trainer.cpp)
+dlrt_find_torch_library(torch)
+target_link_libraries(dlrt_native_trainer PRIVATE dlrt "${torch_path}")
+target_link_options(dlrt_native_trainer PRIVATE "LINKER:--no-as-needed")
+target_compile_options(dlrt_native_trainer PRIVATE -O0)
+
+set(DLRT_NCCL_SOURCE "${PROJECT_SOURCE_DIR}/cpp/nccl/backend.cpp")
+include("${PROJECT_SOURCE_DIR}/cmake/Nccl.cmake")
+if(DLRT_NCCL_MISSING)
+  message(STATUS "The NCCL backend is left out, for lack of ${DLRT_NCCL_MISSING}.")
+else()
+  target_link_libraries(dlrt_native_trainer PRIVATE dlrt::nccl)
+endif()

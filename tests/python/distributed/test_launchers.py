@@ -1,0 +1,112 @@
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from helpers import eventually
+from launching import TORCHRUN, environment, launch, torchrun
+
+HERE = Path(__file__).parent
+MPIRUN = "mpirun", "--allow-run-as-root", "--oversubscribe"
+needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param(torchrun(2), id="torchrun"),
+        pytest.param([*MPIRUN, "-n", 2, sys.executable], id="mpirun", marks=needs_mpirun),
+    ],
+)
+def test_two_ranks_get_every_case_right(tmp_path, launcher):
+    launch(*launcher, HERE / "cases.py", tmp_path)
+    assert [(tmp_path / f"passed {rank}").read_text() for rank in (0, 1)] == ["0 1", "1 1"]
+
+
+def test_a_restart_reads_no_notice_or_address_of_the_start_before_it(tmp_path):
+    launch(*torchrun(2, "--max-restarts", "1"), HERE / "restart.py", tmp_path)
+    assert [(tmp_path / f"ended {rank}").read_text() for rank in (0, 1)] == ["64.0 None"] * 2
+
+
+def ip(*words):
+    return subprocess.run(["ip", *words], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.fixture
+def hosts():
+    """For each of two network namespaces, what runs a command in it."""
+    names = [f"dlrt-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+
+    def remove(name):
+        for pid in ip("netns", "pids", name).split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+        ip("netns", "delete", name)
+
+    with contextlib.ExitStack() as made:
+        for name in names:
+            try:
+                ip("netns", "add", name)
+            except (OSError, subprocess.CalledProcessError):
+                pytest.skip("network namespaces need iproute2 and root")
+            made.callback(remove, name)
+            ip("-n", name, "link", "add", "docker0", "type", "veth", "peer", "name", "veth0")
+            ip("-n", name, "address", "add", "172.17.0.1/16", "dev", "docker0")
+        ip(
+            "-n",
+            names[0],
+            "link",
+            "add",
+            "ens6",
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "ens6",
+            "netns",
+            names[1],
+        )
+        for number, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "ens6")
+            for interface in ("lo", "docker0", "veth0", "ens6"):
+                ip("-n", name, "link", "set", interface, "up")
+        yield [["ip", "netns", "exec", name] for name in names]
+
+
+def by_torchrun(hosts, script):
+    options = "--nnodes=2", "--master-addr=192.0.2.1", "--local-addr=192.0.2.1"
+    return [
+        [*host, *TORCHRUN, *options, f"--node-rank={i}", *script] for i, host in enumerate(hosts)
+    ]
+
+
+def by_mpirun(hosts, script):
+    first, second = (
+        ["-n", "1", "-x", "MASTER_ADDR=192.0.2.1", *host, sys.executable, *script] for host in hosts
+    )
+    return [[*MPIRUN, *first, ":", *second]]
+
+
+@pytest.mark.parametrize("commands", [by_torchrun, pytest.param(by_mpirun, marks=needs_mpirun)])
+def test_two_hosts_check_their_network_stop_together_and_name_a_lost_peer(
+    tmp_path, hosts, commands
+):
+    results = [tmp_path / f"result {rank}" for rank in (0, 1)]
+    started = [
+        subprocess.Popen(each, env=environment())
+        for each in commands(hosts, [HERE / "hosts.py", tmp_path])
+    ]
+    try:
+        eventually(lambda: all(path.exists() and path.read_text() for path in results), 180)
+    finally:
+        for process in started:  # With the link cut, torchrun would wait minutes for the other.
+            process.terminate() if commands is by_mpirun else process.kill()
+            process.wait()
+    first, second = (path.read_text() for path in results)
+    assert first.startswith("stopped at ") and first == second, first + second
