@@ -9,6 +9,7 @@ import torch
 from dlrt import _C
 from helpers import ROOT
 from installing import succeed
+from launching import NO_DNS, torchrun
 
 BUILD = Path(os.environ.get("DLRT_BUILD_DIR", ROOT / "build" / "dev"))
 TRAINER = BUILD / "tests" / "native" / "dlrt_native_trainer"
@@ -22,10 +23,8 @@ def test_a_cpp_trainer_that_restarts_ends_on_the_weights_of_python_ddp(tmp_path,
     script = '"$0" "$1/cpp" 3 && "$0" "$1/cpp" 6 && "$2" "$3" "$1/python" 6'
     if 0 < GPUS < ranks:  # NCCL lets ranks share a GPU if it takes them for different hosts.
         script = f"export NCCL_HOSTID=host$RANK NCCL_SOCKET_IFNAME=lo; {script}"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
-    options = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--no-python"]
     arguments = [TRAINER, tmp_path, sys.executable, Path(__file__).with_name("reference.py")]
-    output = succeed(*torchrun, *options, "sh", "-c", script, *arguments)
+    output = succeed(*torchrun(ranks, "--no-python"), "sh", "-c", script, *arguments, **NO_DNS)
     assert output.count(f"trained on {'nccl' if GPUS else 'gloo'}") == 2, output
 
     native, python = (_C.read_checkpoint(tmp_path / name) for name in ("cpp", "python"))

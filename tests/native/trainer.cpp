@@ -17,8 +17,11 @@ int main(int argc, char** argv) try {
   torch::manual_seed(0);
   const std::vector tensors{torch::randn({96, 4}), torch::randn({96, 1})};
   torch::manual_seed(world.rank);  // The wrapper must make the ranks' weights the same.
-  torch::nn::Sequential network(torch::nn::Linear(4, 8), torch::nn::BatchNorm1d(8),
-                                torch::nn::Tanh(), torch::nn::Linear(8, 1));
+  torch::nn::Sequential network;  // One by one, since the order of arguments would not be Python's.
+  network->push_back(torch::nn::Linear(4, 8));
+  network->push_back(torch::nn::BatchNorm1d(8));
+  network->push_back(torch::nn::Tanh());
+  network->push_back(torch::nn::Linear(8, 1));
   network->to(world.device);
   dlrt::DistributedDataParallel model(network);
   torch::optim::SGD optimizer(network->parameters(), 0.125);

@@ -18,6 +18,10 @@ import dlrt
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 
+# torch's store looks up the name of each address that connects, and a lost reply costs 5 s.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
+_VARIABLES = NO_DNS | {"CUDA_VISIBLE_DEVICES": ""}
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["dlrt", "pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim"]
@@ -31,7 +35,7 @@ def torchrun(ranks, *options):
 
 def environment():
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    return os.environ | {"PYTHONPATH": path.rstrip(os.pathsep), "CUDA_VISIBLE_DEVICES": ""}
+    return os.environ | _VARIABLES | {"PYTHONPATH": path.rstrip(os.pathsep)}
 
 
 def launch(*command):
@@ -48,6 +52,15 @@ def launch(*command):
     return result.stdout
 
 
+def dlrt_command(*args):
+    command = [sys.executable, "-m", "dlrt", *map(str, args)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=900, env=os.environ | NO_DNS
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -58,7 +71,7 @@ def on_ranks(size, function, *args, init=True, killed=()):
     where = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     ranks = []
     for rank in range(size):
-        variables = where | {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""}
+        variables = where | _VARIABLES | {"RANK": str(rank)}
         receiver, sender = _context.Pipe(duplex=False)
         task = variables, function.__code__.co_filename, function.__name__, args, init, sender
         process = _context.Process(target=_rank, args=task)

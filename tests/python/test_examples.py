@@ -1,21 +1,18 @@
 import functools
 import os
 import re
-import subprocess
+import runpy
+import shutil
+import signal
 import sys
+import warnings
 
 import pytest
 
+import dlrt
 from helpers import ROOT
+from launching import dlrt_command, on_ranks, torchrun
 from loading import shared_data
-
-
-def dlrt_command(*args):
-    command = [sys.executable, "-m", "dlrt", *map(str, args)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
 
 FULL = bool(os.environ.get("DLRT_FULL_DRILL"))  # The long form takes minutes for each example.
 COUNTS = (10, 5) if FULL else (1, 1)
@@ -62,18 +59,50 @@ def test_the_language_model_learns_under_a_drill_while_the_workers_change(changi
     assert drilled("loss", *counts, "language_model.py", *options, launcher=changing_workers) < 2.8
 
 
+@pytest.mark.parametrize("parallel", [long_form("ddp"), "fsdp"])
+def test_the_language_model_passes_a_drill_on_two_ranks(parallel):
+    options = [shared_data("tinyshakespeare/input.txt"), "--steps", 300 if FULL else 40]
+    options += ["--parallel", parallel]
+    launcher = "env", "CUDA_VISIBLE_DEVICES=", *torchrun(2, "--no-python")
+    counts = (5, 5) if FULL else (1, 1)
+    assert drilled("loss", *counts, "language_model.py", *options, launcher=launcher) < 3.3
+
+
+def run_language_model(run, parallel, notice_at):
+    """Returns the running loss at each step."""
+    sys.argv[1:] = [str(shared_data("tinyshakespeare/input.txt")), "--checkpoints", str(run)]
+    sys.argv += ["--steps", "6", "--dropout", "0", "--workers", "0", "--parallel", parallel]
+    warnings.filterwarnings("ignore", "(?s).*different set-up")
+    step, losses = dlrt.CheckpointManager.step, []
+
+    def watched_step(checkpoints):
+        losses.append(sys._getframe(1).f_globals["recent_loss"].item())
+        if checkpoints.current_step + 1 == notice_at:
+            signal.raise_signal(signal.SIGUSR1)
+        step(checkpoints)
+        if checkpoints.done:
+            checkpoints.wait()
+            raise SystemExit  # Spares it the sample of text.
+
+    dlrt.CheckpointManager.step = watched_step
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples" / "language_model.py"))
+    return losses
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_the_language_model_goes_on_from_two_ranks_on_one_and_on_three(tmp_path, parallel):
+    shared_data("tinyshakespeare")
+
+    def losses(ranks, run, notice_at=None):
+        return on_ranks(ranks, run_language_model, run, parallel, notice_at, init=False)[0]
+
+    straight, before = losses(2, tmp_path / "straight"), losses(2, tmp_path / "run", 3)
+    assert before == straight[:3]
+    for ranks in (1, 3):
+        run = shutil.copytree(tmp_path / "run", tmp_path / str(ranks))
+        assert losses(ranks, run) == pytest.approx(straight[3:], rel=1e-5)
+
+
 def test_the_demo_learns_under_a_drill():
     assert drilled("accuracy", 0, 1, "digits.py") >= 96
-
-
-def test_the_checkpoint_benchmark_reports_every_peer_and_cleans_up(tmp_path):
-    sizes = ["--mib", 8, "--rounds", 1, "--tensors", 64]
-    output = dlrt_command("bench", "checkpoint", "--dir", tmp_path, *sizes)
-    for row in ("dlrt", "torch.save", "safetensors", "DCP save", "DCP async_save", "64 tensors"):
-        assert re.search(rf"^{row} +\d", output, re.MULTILINE), output
-    assert not any(tmp_path.iterdir())
-
-
-def test_the_loader_benchmark_reports_every_target():
-    output = dlrt_command("bench", "loader", "--seconds", 0.001, "--rounds", 1)
-    assert len(re.findall(r" target [\d.]+x: (met|MISSED)", output)) == 9, output

@@ -76,8 +76,12 @@ c10::intrusive_ptr<c10d::Store> tcp_store(const Launch& launch, double timeout, 
 }  // namespace
 
 std::shared_ptr<Board> open_board(const Launch& launch, double timeout) {
-  return std::make_shared<StoreBoard>(
-      tcp_store(launch, timeout, launch.rank == 0 && !launch.has_store));
+  const bool serves = launch.rank == 0 && !launch.has_store;
+  const c10::intrusive_ptr<c10d::Store> store = tcp_store(launch, timeout, serves);
+  // It lasts as long as the process, since another rank may already be making its next attempt.
+  static auto* served = new std::map<int, c10::intrusive_ptr<c10d::Store>>;
+  if (serves) served->try_emplace(launch.port, store);
+  return std::make_shared<StoreBoard>(store);
 }
 
 c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, double timeout) {

@@ -17,7 +17,7 @@ void Delivery::connect() {
   if (connected_) return;
   const bool to_accelerator = !device_.is_cpu() && at::isAccelerator(device_.type());
   const auto type = to_accelerator || pin_memory_ ? at::getAccelerator() : std::nullopt;
-  const int count = type ? at::accelerator::deviceCount() : 0;
+  const int count = type ? accelerator_count() : 0;
   if (to_accelerator) {
     const int usable = type == device_.type() ? count : 0;
     require(std::max<int>(device_.index(), 0) < usable,

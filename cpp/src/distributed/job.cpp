@@ -108,9 +108,8 @@ void Job::expect(const std::string& channel, bool awaits) {
 }
 
 void Job::hasten(std::chrono::system_clock::time_point deadline) {
-  if (hurried_patience_) return;
   const Seconds left = deadline - std::chrono::system_clock::now();
-  hurried_patience_ = std::clamp(left / 3, Seconds(2), Seconds(20));
+  hurried_patience_ = std::clamp(left / 3, Seconds(2), hurried_patience_.value_or(Seconds(20)));
 }
 
 void Job::wait(Lock& lock, const std::function<bool()>& ready, const std::string& what,

@@ -47,10 +47,6 @@ std::string set_variable(const char* name) {
   return variable(std::getenv, name).value_or("");
 }
 
-int gpu_count() {
-  return at::getAccelerator() ? at::accelerator::deviceCount() : 0;
-}
-
 Applicant describe_self(const std::string& backend, int size) {
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), HOST_NAME_MAX);
@@ -68,7 +64,7 @@ Applicant describe_self(const std::string& backend, int size) {
           .cpus = packed(cpus.front(), cpus.back(), cpus.size()),
           .gpu_set = packed(set_variable("CUDA_VISIBLE_DEVICES"), set_variable("NCCL_HOSTID"),
                             has_own ? set_variable("SLURM_PROCID") : ""),
-          .gpus = gpu_count(),
+          .gpus = accelerator_count(),
           .needs_gpu = backend == "nccl",
           .settings = {{"dlrt's version", DLRT_VERSION},
                        {"torch's version", TORCH_VERSION},
@@ -121,8 +117,9 @@ void divide_cores(const Place& place) {
 /// Makes it the current one. With no `index`, the current one stays.
 c10::Device pick_device(std::optional<int> index) {
   const auto type = at::getAccelerator();
-  if (!type || gpu_count() == 0) return c10::kCPU;
-  if (index) at::accelerator::setDeviceIndex(static_cast<c10::DeviceIndex>(*index % gpu_count()));
+  if (!type || accelerator_count() == 0) return c10::kCPU;
+  if (index)
+    at::accelerator::setDeviceIndex(static_cast<c10::DeviceIndex>(*index % accelerator_count()));
   return {*type, at::accelerator::getDeviceIndex()};
 }
 
@@ -155,7 +152,7 @@ Started start_job(const InitOptions& options) {
   const std::optional<Launch> launch = read_launch(std::getenv);
   Started started{.launch = launch.value_or(Launch())};
   if (launch || options.backend) {
-    const bool has_nccl = gpu_count() > 0 && at::getAccelerator() == c10::kCUDA;
+    const bool has_nccl = accelerator_count() > 0 && at::getAccelerator() == c10::kCUDA;
     started.backend = options.backend.value_or(has_nccl ? "nccl" : "gloo");
     require(started.backend == "nccl" || started.backend == "gloo",
             "backend must be \"nccl\" or \"gloo\", not \"{}\"", started.backend);

@@ -30,11 +30,19 @@ c10::Stream side_stream(c10::Device device, SideStreams::Use use) {
 
 }  // namespace
 
+int accelerator_count() {
+  const auto type = at::getAccelerator();
+  // With no GPU, torch counts a made-up one once it has traced with fake tensors, as DTensor does.
+  if (!type || (type == c10::kCUDA && !at::hasCUDA())) return 0;
+  return at::accelerator::deviceCount();
+}
+
 std::vector<c10::Device> devices_in_use() {
   std::vector<c10::Device> devices;
   if (const auto type = at::getAccelerator()) {
     const auto& hooks = at::globalContext().getAcceleratorHooksInterface(type);
-    for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
+    const auto count = static_cast<c10::DeviceIndex>(accelerator_count());
+    for (c10::DeviceIndex index = 0; index < count; ++index) {
       if (hooks.hasPrimaryContext(index)) devices.emplace_back(*type, index);
     }
   }

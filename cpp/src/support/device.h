@@ -17,6 +17,8 @@
 // scripts/fence-check removes each in turn, and requires a test to fail.
 namespace dlrt {
 
+int accelerator_count();
+
 /// The accelerators that this process has begun to use. Asking starts none.
 std::vector<c10::Device> devices_in_use();
 

@@ -103,7 +103,7 @@ def test_two_hosts_check_their_network_stop_together_and_name_a_lost_peer(
         for each in commands(hosts, [HERE / "hosts.py", tmp_path])
     ]
     try:
-        eventually(lambda: all(path.exists() and path.read_text() for path in results), 180)
+        eventually(lambda: all(path.exists() and path.read_text() for path in results), 120)
     finally:
         for process in started:  # With the link cut, torchrun would wait minutes for the other.
             process.terminate() if commands is by_mpirun else process.kill()

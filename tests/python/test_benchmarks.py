@@ -1,0 +1,44 @@
+import contextlib
+import io
+import re
+
+import pytest
+
+from dlrt._cli import main
+from launching import dlrt_command, on_ranks
+
+
+def test_the_checkpoint_benchmark_reports_every_peer_and_cleans_up(tmp_path):
+    sizes = ["--mib", 8, "--rounds", 1, "--tensors", 64]
+    output = dlrt_command("bench", "checkpoint", "--dir", tmp_path, *sizes)
+    for row in ("dlrt", "torch.save", "safetensors", "DCP save", "DCP async_save", "64 tensors"):
+        assert re.search(rf"^{row} +\d", output, re.MULTILINE), output
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_loader_benchmark_reports_every_target():
+    output = dlrt_command("bench", "loader", "--seconds", 0.001, "--rounds", 1)
+    assert len(re.findall(r" target [\d.]+x: (met|MISSED)", output)) == 9, output
+
+
+def bench(*args):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["bench", *map(str, args)]) == 0
+    return output.getvalue()
+
+
+def test_the_checkpoint_benchmark_on_two_ranks_reports_both_targets_and_cleans_up(tmp_path):
+    sizes = ["--mib", 8, "--rounds", 1]
+    output, silent = on_ranks(2, bench, "checkpoint", "--dir", tmp_path, *sizes, init=False)
+    assert re.findall(r"^(\w+): \d+ MiB on 2 ranks", output, re.MULTILINE) == ["DDP", "FSDP2"]
+    assert len(re.findall(r" target [\d.]+x: (met|MISSED)", output)) == 4, output
+    assert not silent and not any(tmp_path.iterdir())
+
+
+def test_bus_bandwidth_on_three_ranks_is_four_thirds_of_the_bytes_a_second():
+    output = on_ranks(3, bench, "allreduce", "--mib", 1, "--rounds", 1, init=False)[0]
+    rows = [list(map(float, line.split())) for line in output.splitlines()[2:]]
+    assert [row[0] for row in rows] == [1024 * 4**i for i in range(6)]
+    for size, microseconds, algorithm, bus in rows:
+        assert algorithm == pytest.approx(size / microseconds / 1000, rel=0.01)
+        assert bus == pytest.approx(algorithm * 4 / 3, rel=0.01)
