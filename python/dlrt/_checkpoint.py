@@ -15,7 +15,7 @@ from dlrt._lifetime import close_with
 from dlrt._parallel import settle_buckets
 from dlrt._spot import SpotWatcher
 from dlrt._state import adapt, ambient_generators, models_in, unmarked
-from dlrt._world import join_default_group, rank_and_size
+from dlrt._world import has_peers
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class CheckpointManager:
         watcher: SpotWatcher | None = None,
         overlap: Literal["optimizer", "none"] = "optimizer",
         staging_bytes: int | None = None,
-        distributed: bool = True,
+        distributed: bool | None = None,
     ) -> None:
         if overlap not in ("optimizer", "none"):
             raise ValueError(f'overlap must be "optimizer" or "none", not {overlap!r}')
@@ -87,12 +87,12 @@ class CheckpointManager:
         best = None
         if keep_best is not None:
             best = _C.Best(keep_best.metric, keep_best.mode == "max", whole("k", keep_best.k))
-        if distributed:
-            join_default_group()
-            settle_buckets(models_in(unmarked(state)).values())
-        self._has_peers = distributed and rank_and_size()[1] > 1
+        path, objects = _local_path(directory), unmarked(state)
+        self._has_peers = has_peers(distributed, "CheckpointManager", os.fsencode(path.resolve()))
+        if self._has_peers:
+            settle_buckets(models_in(objects).values())
         native = self._native = _C.CheckpointManager(
-            _local_path(directory),
+            path,
             adapt(state),
             whole("every_steps", every_steps),
             real("every_seconds", every_seconds),
@@ -104,13 +104,13 @@ class CheckpointManager:
             overlap == "optimizer",
             whole("staging_bytes", staging_bytes),
             ambient_generators(),
-            bool(distributed),
+            self._has_peers,
         )
 
         # What to undo on closing, last first. The watcher is held until the last save is durable.
         self._held = contextlib.ExitStack()
         self._held.callback(id, watcher)
-        for value in unmarked(state).values():
+        for value in objects.values():
             # A wrapper that skips Optimizer.__init__ takes no hook, and is never copied late.
             if hasattr(value, "_optimizer_step_pre_hooks"):
                 hook = torch.compiler.disable(lambda *_: native.fence())  # type: ignore[no-untyped-call]

@@ -138,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             if (world := dlrt.init()).size == 1:
                 parser.error(
-                    "it needs two ranks or more, as in: torchrun --nproc-per-node 2 -m dlrt bench allreduce"
+                    "use two ranks or more: torchrun --nproc-per-node 2 -m dlrt bench allreduce"
                 )
             bench_allreduce(world, args.mib, args.rounds)
             return 0

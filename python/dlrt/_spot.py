@@ -7,7 +7,7 @@ from typing import NoReturn
 from dlrt import _C
 from dlrt._checks import real, whole
 from dlrt._lifetime import close_with
-from dlrt._world import join_default_group
+from dlrt._world import has_peers
 
 
 class Action(enum.Enum):
@@ -43,13 +43,12 @@ class SpotWatcher:
         interval: float = 2.0,
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
         grace: float = 30.0,
-        distributed: bool = True,
+        distributed: bool | None = None,
     ) -> None:
         numbers = [whole("a signal", number) for number in signals]
-        if distributed:
-            join_default_group()
+        shared = has_peers(distributed, "SpotWatcher")
         self._native = _C.SpotWatcher(
-            endpoint, real("interval", interval), numbers, real("grace", grace), bool(distributed)
+            endpoint, real("interval", interval), numbers, real("grace", grace), shared
         )
         close_with(self, self._native.close)
 

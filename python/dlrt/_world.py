@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from dlrt import _C
 from dlrt._checks import real
@@ -42,6 +44,8 @@ class _Membership:
 
 
 _membership: _Membership | None = None
+_has_run_init = False
+_ROLL_CALL_SECONDS = 60.0
 
 
 def init(
@@ -54,13 +58,14 @@ def init(
     A group that exists is adopted. With no launcher, one is made only if `backend` is given.
     `timeout` is how long to wait for the other ranks, here and later.
     """
-    global _membership
+    global _membership, _has_run_init
     if isinstance(timeout, datetime.timedelta):
         timeout = timeout.total_seconds()
     seconds = real("timeout", timeout)
     if not isinstance(backend, str | None):
         raise TypeError(f'backend must be "nccl" or "gloo", not {backend!r}')
     join_default_group(seconds)
+    _has_run_init = True
     if _membership is not None:
         if backend is not None and backend not in dist.get_backend_config():
             raise ValueError(f"the default group exists already, and is not on {backend}")
@@ -70,11 +75,11 @@ def init(
     world = World(*fields)
     if not chosen:
         return world
-    store: dist.Store = dist.HashStore()
+    store: Store = HashStore()
     limit = None if seconds is None else datetime.timedelta(seconds=seconds)
     if world.size > 1:
         patience = limit or datetime.timedelta(seconds=600)
-        store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=patience))
+        store = PrefixStore(prefix, TCPStore(host, port, timeout=patience))
     dist.init_process_group(
         chosen,
         store=store,
@@ -97,6 +102,32 @@ def join_default_group(timeout: float | None = None) -> None:
     if _membership is None and group is not None:
         _C.adopt_job(group.group_name, group.rank(), group.size(), timeout)
         _membership = _Membership(group, made_here=False)
+
+
+def has_peers(distributed: bool | None, kind: str, identity: bytes = b"") -> bool:
+    """Whether an object that is being made acts with one on each other rank. If so, joins them.
+
+    A script that made its own group may use the object on one rank only, or give each rank its own
+    directory. So unless it says which, or has called `init`, the ranks are asked.
+    """
+    rank, size = rank_and_size()
+    if distributed is None and size > 1 and not _has_run_init:
+        group: Any = dist.group.WORLD
+        distributed = _C.all_say_the_same(
+            group.group_name, rank, size, kind, identity, _ROLL_CALL_SECONDS
+        )
+        if distributed is None:
+            warnings.warn(
+                f"not every rank made a {kind} within {_ROLL_CALL_SECONDS:g} s, so this one acts "
+                "alone. If it should, pass distributed=False. If not, pass distributed=True or "
+                "call dlrt.init().",
+                stacklevel=3,
+            )
+            return False
+    if size == 1 or not (distributed is None or distributed):
+        return False
+    join_default_group()
+    return True
 
 
 def rank_and_size() -> tuple[int, int]:

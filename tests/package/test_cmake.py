@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import sys
@@ -40,6 +41,15 @@ def test_a_cpp_program_saves_and_restores_with_the_installed_package(tmp_path, p
     model = torch.nn.ParameterDict({"weight": torch.zeros(1000)})
     restore(tmp_path / "run", dict(model=model), only=["model"])
     assert model["weight"].eq(2).all()
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+def test_the_nccl_component_adds_its_file_to_a_program(tmp_path):
+    options = from_python(tmp_path), "-DWITH_NCCL=ON", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"
+    result = configure(tmp_path, *options)
+    assert result.returncode == 0, result.stdout
+    commands = json.loads((tmp_path / "build" / "compile_commands.json").read_text())
+    assert {Path(command["file"]).name for command in commands} == {"main.cpp", "backend.cpp"}
 
 
 def test_cmake_refuses_another_torch_and_says_why(tmp_path):

@@ -30,6 +30,12 @@ def test_threads_follow_the_affinity_unless_the_variable_is_set():
     assert result.stdout.split() == ["3", "1"], result.stderr
 
 
+def test_a_trace_with_fake_tensors_makes_no_gpu_appear():
+    before = dlrt.init()
+    with torch._subclasses.FakeTensorMode():
+        assert dlrt.init() == before
+
+
 def test_a_process_with_no_rank_is_refused_rather_than_taken_for_rank_zero(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="WORLD_SIZE is 2"):

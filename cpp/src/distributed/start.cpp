@@ -196,6 +196,18 @@ void adopt_job(const std::shared_ptr<Board>& board, int rank, int size,
   enter({rank, size, joined.place.local_rank}, joined.place, std::move(joined.job));
 }
 
+std::optional<bool> all_say_the_same(Board& board, int rank, int size, const std::string& text,
+                                     double seconds) {
+  const auto judge = [&](const std::vector<std::string>& texts) {
+    return std::vector<std::string>(size, std::ranges::count(texts, text) == size ? "yes" : "no");
+  };
+  try {
+    return meet(board, {rank, size, Job::Seconds(seconds), text, judge}).answer == "yes";
+  } catch (const PeerError&) {
+    return std::nullopt;
+  }
+}
+
 World take_over() {
   Membership& current = membership();
   const std::scoped_lock lock(current.mutex);

@@ -24,6 +24,10 @@ Started start_job(const InitOptions& options);
 /// Sets `current_job` for ranks that already have a group, whose store `board` is.
 void adopt_job(const std::shared_ptr<Board>& board, int rank, int size,
                std::optional<double> timeout);
+/// Whether every rank comes within `seconds`, with the same `text`. Nothing if some do not come.
+std::optional<bool> all_say_the_same(Board& board, int rank, int size, const std::string& text,
+                                     double seconds);
+
 /// Divides the cores in the current job, and picks a device unless one is in use.
 World take_over();
 

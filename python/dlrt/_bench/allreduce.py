@@ -12,7 +12,7 @@ _SMALLEST = 1024
 
 
 def bus_bandwidth(size: int, time: float, ranks: int) -> float:
-    """As nccl-tests defines it: the bytes a second that cross each rank's link, in an ideal ring."""
+    """As nccl-tests defines it: the bytes a second on each rank's link, in an ideal ring."""
     return size / time * 2 * (ranks - 1) / ranks
 
 

@@ -36,8 +36,8 @@ class DataLoader(Native):
     """torch's DataLoader, with batches that depend only on the seed, the epoch and the position.
 
     The workers are C++ threads for a source in `dlrt.data`, and processes for any other dataset.
-    It shards over the default process group: `batch_size` is for each rank, and `global_batch_size`,
-    in its place, for all together.
+    It shards over the default process group: `batch_size` is for each rank, and in its place
+    `global_batch_size` is for all together.
     """
 
     _native: _C.DataLoader | _C.Progress

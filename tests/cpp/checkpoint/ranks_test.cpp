@@ -1,7 +1,7 @@
 #include <ATen/ops/arange.h>
 
 #include <barrier>
-#include <numeric>
+#include <latch>
 #include <random>
 
 #include "checkpoint/shard.h"
@@ -98,6 +98,27 @@ TEST(Ranks, AFullDiskOnOneFailsTheSaveOnAllAndLeavesNothing) {
     EXPECT_THAT(checkpoints.steps(), ElementsAre(1));
   });
   EXPECT_FALSE(std::filesystem::exists(root.path / ".step-00000002.1.2.tmp"));
+}
+
+TEST(Ranks, ASaveThatOneRankSpoilsIsRetakenByAll) {
+  const TemporaryDirectory root;
+  const Warnings quiet;
+  std::latch changed(1);
+  const auto disk = std::make_shared<HookedDisk>(local_file_system(), [&](auto, const Path& path) {
+    if (path.filename() == "rank-0.json") changed.wait();
+    return true;
+  });
+  on_ranks(2, [&](int rank, InJob job) {
+    const Trainer trainer;
+    CheckpointManager checkpoints(root.path, trainer.state(), {.file_system = disk, .job = job});
+    checkpoints.save(1);
+    trainer.moment.add_(1);
+    if (rank == 0) changed.count_down();  // It has all of so small a state to write.
+    EXPECT_THAT([&] { checkpoints.wait(); },
+                ThrowsMessage<CheckpointError>(HasSubstr("step 1 was not saved")));
+    checkpoints.finish();
+    EXPECT_THAT(checkpoints.steps(), ElementsAre(1));
+  });
 }
 
 /// Of a thousand steps, and of a save.

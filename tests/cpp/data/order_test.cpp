@@ -78,5 +78,23 @@ TEST(Slices, CoverEachPositionOnceAndPadToEqualCounts) {
   }
 }
 
+TEST(Slices, AGlobalBatchSizeGivesTheSameBatchesOnAnyNumberOfRanks) {
+  for (int64_t ranks = 1; ranks <= 7; ++ranks) {
+    for (int64_t position = 0; position < 47; position += 10) {
+      int64_t end = position;
+      for (int64_t rank = 0; rank < ranks; ++rank) {
+        const LoaderOptions options{.rank = rank, .world_size = ranks, .global_batch_size = 10};
+        const Slice slice = slice_at(position, 47, options).value_or(Slice{});
+        EXPECT_EQ(slice.begin, end);
+        EXPECT_GT(slice.count, 0);
+        EXPECT_EQ(batch_count(47, options), 5);
+        end += slice.count;
+      }
+      EXPECT_EQ(end, std::min<int64_t>(position + 10, 47));
+    }
+  }
+  EXPECT_THROW(validated({.world_size = 3, .global_batch_size = 2}), std::invalid_argument);
+}
+
 }  // namespace
 }  // namespace dlrt::test

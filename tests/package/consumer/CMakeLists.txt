@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES CXX)
 
-find_package(dlrt 0.1 REQUIRED)
 add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE dlrt::dlrt)
+if(WITH_NCCL)
+  find_package(dlrt 0.1 REQUIRED COMPONENTS nccl)
+  target_link_libraries(consumer PRIVATE dlrt::nccl)
+else()
+  find_package(dlrt 0.1 REQUIRED)
+  target_link_libraries(consumer PRIVATE dlrt::dlrt)
+endif()

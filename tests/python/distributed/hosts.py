@@ -28,19 +28,18 @@ def stop_together(run, rank):
     with dlrt.testing.MetadataServer() as server:
         watcher = dlrt.SpotWatcher(endpoint=server.endpoint, interval=0.01)
         checkpoints = dlrt.CheckpointManager(run, state, watcher=watcher)
-        # A short notice, which also leaves a lost peer less time in what follows.
         with pytest.raises(dlrt.Preempted), watcher, checkpoints:
             while True:
                 train(state)
                 checkpoints.step()
                 if rank == 1 and checkpoints.current_step == 5:
-                    server.interrupt(seconds=9)
+                    server.interrupt()
     assert (checkpoints.steps(), status(run)) == ([checkpoints.current_step], "preempted")
     return checkpoints.current_step
 
 
 def name_the_peer_behind_a_cut_link(run, rank):
-    watcher = dlrt.SpotWatcher(grace=9)
+    watcher = dlrt.SpotWatcher(grace=6)
     checkpoints = dlrt.CheckpointManager(run, dict(x=torch.ones(1)), watcher=watcher)
     checkpoints.save(1).wait()
     dist.barrier()

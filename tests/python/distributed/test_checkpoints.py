@@ -95,7 +95,7 @@ def train_until(run, kind, last, seed=0, ddp_options=None):
             state["amp"].backward(loss, weight=len(x))
             losses.append(loss.item() * len(x))
             with torch.no_grad():
-                state["model"](x[:0] if kind in ("plain", "ddp", "zero") else x)
+                state["model"](x)  # An evaluation, after which FSDP holds whole copies.
             checkpoints.step()
     return restored, everything(state), losses
 
@@ -111,8 +111,7 @@ def test_a_save_on_two_ranks_goes_on_on_one_and_on_three(tmp_path, kind):
     for size in (1, 3):
         run = shutil.copytree(tmp_path / "run", tmp_path / str(size))
         if size == 1:
-            with warnings.catch_warnings():
-                results = [train_until(run, "plain", 8, seed=1)]
+            results = [train_until(run, "plain", 8, seed=1)]
         else:
             results = on_ranks(size, train_until, run, kind, 8, 1)
         for restored, _, _ in results:

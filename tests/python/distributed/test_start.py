@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 import dlrt
+from helpers import save
 from launching import on_ranks
 
 
@@ -83,6 +84,26 @@ def adopt(run, init_method):
 def test_a_group_that_the_script_made_is_adopted(tmp_path, store):
     results = on_ranks(2, adopt, tmp_path / "run", store.format(tmp_path), init=False)
     assert results == [(0, 2, [1]), (1, 2, [1])]
+
+
+def use_alone(folder):
+    dlrt._world._ROLL_CALL_SECONDS = 1
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    if rank == 0:
+        with pytest.warns(UserWarning, match="acts alone"):
+            save(folder / "only", dict(rank=dict(rank=rank)))
+    dist.barrier()
+    dlrt._world._ROLL_CALL_SECONDS = 60
+    save(folder / str(rank), dict(rank=dict(rank=rank)))
+
+
+def test_without_init_a_manager_may_be_on_one_rank_or_in_a_directory_for_each(tmp_path):
+    on_ranks(2, use_alone, tmp_path, init=False)
+    for name, rank in [("only", 0), ("0", 0), ("1", 1)]:
+        assert dlrt._C.read_checkpoint(tmp_path / name) == dict(
+            step=1, state=dict(rank=dict(rank=rank))
+        )
 
 
 def without_a_launcher():

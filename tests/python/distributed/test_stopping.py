@@ -1,6 +1,7 @@
 import os
 import runpy
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -22,6 +23,32 @@ def test_two_ranks(run, case):
 
 def test_a_killed_peer_is_named_before_the_deadline(run):
     on_ranks(2, CASES["a_dead_peer_is_named_before_the_deadline"], run, signal.SIGKILL, killed=[1])
+
+
+def wait_in_a_collective(log):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    watcher = dlrt.SpotWatcher(grace=6)
+    peer = CASES["gathered"](os.getpid())[1]
+
+    def wake_the_peer():
+        try:
+            eventually(lambda: "no answer from rank 1" in log.read_text())
+        finally:
+            os.kill(peer, signal.SIGCONT)
+
+    if dist.get_rank() == 1:
+        os.kill(peer, signal.SIGSTOP)
+    else:
+        eventually(lambda: ") T" in Path(f"/proc/{peer}/stat").read_text())
+        threading.Thread(target=wake_the_peer).start()
+        os.kill(os.getpid(), signal.SIGTERM)
+    dist.barrier()
+    watcher.close()
+
+
+def test_a_lost_peer_is_reported_while_the_trainer_is_stuck_in_a_collective(tmp_path):
+    on_ranks(2, wait_in_a_collective, tmp_path / "log")
+    assert "dlrt: error on rank 0: no answer from rank 1" in (tmp_path / "log").read_text()
 
 
 def manager(run, **options):
