@@ -8,10 +8,11 @@
 
 namespace dlrt {
 
-Loading::Loading(Stored& checkpoint, int rank, const State& objects, Stateful* random, bool strict,
-                 Staging& staging)
-    : binder_(checkpoint, staging), random_(random) {
+Loading::Loading(Stored& checkpoint, const Ranks& ranks, const State& objects, Stateful* random,
+                 bool strict, Staging& staging)
+    : binder_(checkpoint, staging, ranks.several()), random_(random) {
   using Role = Stateful::Role;
+  const int rank = ranks.rank();
   const bool is_new_rank = rank >= checkpoint.ranks();
   const Stored::View saved = checkpoint.view(is_new_rank ? 0 : rank);
   for (const auto& [name, object] : objects) {
@@ -72,7 +73,7 @@ void Loading::apply() {
 }
 
 Value load_tree(Stored& checkpoint, Staging& staging) {
-  Binder binder(checkpoint, staging);
+  Binder binder(checkpoint, staging, /*has_peers=*/false);
   const auto bound = [&](const Value& tree) {
     return binder.with_tensors(binder.with_stand_ins(tree, ""), {});
   };

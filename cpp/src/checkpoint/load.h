@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/binder.h"
+#include "checkpoint/ranks.h"
 #include "dlrt/checkpoint.h"
 
 namespace dlrt {
@@ -10,8 +11,8 @@ class Loading {
  public:
   /// Reads and verifies what `objects` need, and `random` unless it is null. Changes none of them.
   /// Throws `Damage`, or a `CheckpointError` for a mismatch.
-  Loading(Stored& checkpoint, int rank, const State& objects, Stateful* random, bool strict,
-          Staging& staging);
+  Loading(Stored& checkpoint, const Ranks& ranks, const State& objects, Stateful* random,
+          bool strict, Staging& staging);
 
   void apply();
 

@@ -17,13 +17,13 @@ constexpr size_t read_ahead = 12;
 
 }  // namespace
 
-Reader::Source& Reader::open(size_t file) {
-  if (const auto known = sources_.find(file); known != sources_.end()) return known->second;
+void Reader::open(size_t file, Access access) {
+  if (sources_.contains(file)) return;
   const FileRecord& record = checkpoint_.manifest.files[file];
   const bool shared = record.path.starts_with("blobs/");
   Source source{.path = (shared ? checkpoint_.path.parent_path() : checkpoint_.path) / record.path};
   try {
-    source.file = checkpoint_.disk.open(source.path, Access::Direct);
+    source.file = checkpoint_.disk.open(source.path, access);
     if (const size_t size = source.file->size(); size != record.bytes) {
       fail<Damage>("{} has {} bytes, and should have {}", source.path.string(), size, record.bytes);
     }
@@ -32,7 +32,7 @@ Reader::Source& Reader::open(size_t file) {
   }
   source.extents.push_back({.begin = 0, .bytes = record.header_bytes, .item = items_.size()});
   items_.push_back({.name = "the header", .hash = record.header_hash});
-  return sources_.emplace(file, std::move(source)).first->second;
+  sources_.emplace(file, std::move(source));
 }
 
 std::vector<Chunk> Reader::open_chunks(size_t tensor, const Shard* box) {
@@ -40,7 +40,8 @@ std::vector<Chunk> Reader::open_chunks(size_t tensor, const Shard* box) {
   std::vector<Chunk> chunks =
       box != nullptr ? checkpoint_.chunks_in(tensor, box->offset, box->local.sizes())
                      : checkpoint_.chunks_in(tensor, std::vector<int64_t>(shape.size()), shape);
-  for (const Chunk& chunk : chunks) open(chunk.file);
+  const Access access = has_peers_ && box == nullptr ? Access::Cached : Access::Direct;
+  for (const Chunk& chunk : chunks) open(chunk.file, access);
   return chunks;
 }
 
@@ -73,7 +74,7 @@ void Reader::add(size_t tensor, const std::vector<Chunk>& chunks, const at::Tens
       excerpt.start.push_back(from - begin);
     }
     if (item.into.sizes() != chunk.shape) item.excerpt = std::move(excerpt);
-    open(chunk.file).extents.push_back({chunk.begin, chunk.bytes, items_.size()});
+    sources_.at(chunk.file).extents.push_back({chunk.begin, chunk.bytes, items_.size()});
     items_.push_back(std::move(item));
   }
 }

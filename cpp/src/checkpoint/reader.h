@@ -16,7 +16,9 @@ namespace dlrt {
 /// Call `read_new` and `read_into` as needed, then `verify`, then `apply`.
 class Reader {
  public:
-  Reader(Stored& checkpoint, Staging& staging) : checkpoint_(checkpoint), staging_(staging) {}
+  /// With `has_peers`, whole tensors go through the page cache, so a node reads them only once.
+  Reader(Stored& checkpoint, Staging& staging, bool has_peers)
+      : checkpoint_(checkpoint), staging_(staging), has_peers_(has_peers) {}
 
   /// A new tensor, which `verify` fills: with the whole of the saved one, or with a shard's box.
   at::Tensor read_new(size_t tensor, c10::Device device, const Shard* box = nullptr);
@@ -52,7 +54,7 @@ class Reader {
   };
   enum class Pass { Verify, VerifyAndHold, Apply };
 
-  Source& open(size_t file);
+  void open(size_t file, Access access);
   std::vector<Chunk> open_chunks(size_t tensor, const Shard* box);
   void add(size_t tensor, const std::vector<Chunk>& chunks, const at::Tensor& into,
            const Shard* box, bool live);
@@ -62,6 +64,7 @@ class Reader {
 
   Stored& checkpoint_;
   Staging& staging_;
+  bool has_peers_;
   std::vector<c10::Device> devices_;
   SideStreams side_;
   std::map<size_t, Source> sources_;

@@ -31,7 +31,7 @@ int64_t load_stored(RunDirectory& run, const Path& path, std::unique_ptr<Stored>
     const RunDirectory parent(run.shared_disk(), path.parent_path());
     ranks.await(parent.path(), [&] { return parent.shows(path.filename()); });
     stored = std::make_unique<Stored>(run.disk(), path);
-    loading = std::make_unique<Loading>(*stored, ranks.rank(), selected(target.state, options),
+    loading = std::make_unique<Loading>(*stored, ranks, selected(target.state, options),
                                         options.only ? nullptr : &target.random, options.strict,
                                         target.staging);
   });
