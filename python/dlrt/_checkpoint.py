@@ -88,8 +88,8 @@ class CheckpointManager:
         if keep_best is not None:
             best = _C.Best(keep_best.metric, keep_best.mode == "max", whole("k", keep_best.k))
         path, objects = _local_path(directory), unmarked(state)
-        self._has_peers = has_peers(distributed, "CheckpointManager", os.fsencode(path.resolve()))
-        if self._has_peers:
+        shared = has_peers(distributed, "CheckpointManager", os.fsencode(path.resolve()))
+        if shared:
             settle_buckets(models_in(objects).values())
         native = self._native = _C.CheckpointManager(
             path,
@@ -104,7 +104,7 @@ class CheckpointManager:
             overlap == "optimizer",
             whole("staging_bytes", staging_bytes),
             ambient_generators(),
-            self._has_peers,
+            shared,
         )
 
         # What to undo on closing, last first. The watcher is held until the last save is durable.
@@ -164,10 +164,10 @@ class CheckpointManager:
         saved = SaveHandle(self._native.begin_evaluating())
         try:
             yield saved
-            if self._has_peers and not self.done:
-                self.poll()  # Else this rank would wait in a collective for one that has stopped.
-        finally:
-            self._native.end_evaluating()
+        except BaseException:
+            self._native.end_evaluating(False)
+            raise
+        self._native.end_evaluating(True)
 
     def poll(self) -> None:
         """Inside `evaluating()`: after a notice, waits for its save and raises Preempted."""

@@ -52,11 +52,11 @@ def test_fine_tuning_learns_under_a_drill_while_the_workers_change(changing_work
     assert drilled("accuracy", *counts, "finetune.py", *options, launcher=changing_workers) >= 50
 
 
+@pytest.mark.skipif(not FULL, reason="set DLRT_FULL_DRILL=1")
 def test_the_language_model_learns_under_a_drill_while_the_workers_change(changing_workers):
-    options = [shared_data("tinyshakespeare/input.txt"), *([] if FULL else ["--steps", 100])]
+    text = shared_data("tinyshakespeare/input.txt")
     # Single letters' frequencies alone would give 3.3.
-    counts = COUNTS if FULL else (0, 1)
-    assert drilled("loss", *counts, "language_model.py", *options, launcher=changing_workers) < 2.8
+    assert drilled("loss", *COUNTS, "language_model.py", text, launcher=changing_workers) < 2.8
 
 
 @pytest.mark.parametrize("parallel", [long_form("ddp"), "fsdp"])

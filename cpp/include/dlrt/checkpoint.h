@@ -84,9 +84,10 @@ class CheckpointManager {
   /// Saves so that a resume comes back to this point. `end_evaluating` must follow unless this
   /// throws; it puts the random state back.
   SaveHandle begin_evaluating();
-  void end_evaluating();
+  /// With several ranks it waits for the others, and throws `Preempted` if one stops in `poll`.
+  /// After an exception, pass false for neither.
+  void end_evaluating(bool finished = true);
   /// While evaluating: after a notice, waits for the commit and throws `Preempted`.
-  /// With several ranks, call it last thing too, or this one may train on as another stops.
   void poll();
 
   void wait();                         ///< Until every save so far is durable.

@@ -66,7 +66,7 @@ std::shared_ptr<Stateful> per_rank(std::shared_ptr<Stateful> object);
 
 /// A `Model` made of the parameters and buffers of a `torch::nn::Module`.
 template <class Module>
-std::shared_ptr<Stateful> module_state(std::shared_ptr<Module> module) {
+std::shared_ptr<Stateful> module_state(const std::shared_ptr<Module>& module) {
   return model_state([module] { return module->named_parameters().pairs(); },
                      [module] { return module->named_buffers().pairs(); });
 }

@@ -13,8 +13,8 @@ namespace dlrt {
 /// and then, for those that will be loaded, a tensor that the reader fills.
 class Binder {
  public:
-  Binder(Stored& checkpoint, Staging& staging, bool has_peers)
-      : reader(checkpoint, staging, has_peers), records_(checkpoint.manifest.tensors) {}
+  Binder(Stored& checkpoint, Staging& staging, bool has_many_peers)
+      : reader(checkpoint, staging, has_many_peers), records_(checkpoint.manifest.tensors) {}
 
   Value with_stand_ins(const Value& saved, const std::string& name);
   /// A live tree, with a stand-in of the whole tensor's shape for each shard.

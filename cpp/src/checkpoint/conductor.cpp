@@ -100,12 +100,16 @@ std::shared_ptr<Ticket> Conductor::begin_evaluating() {
   }
 }
 
-void Conductor::end_evaluating() {
+void Conductor::end_evaluating(bool finished) {
   if (!evaluation_) return;
   const Value random = *std::move(evaluation_);
   evaluation_.reset();
   set_evaluating(false);
   saver.random.load_state_dict(random);
+  if (!saver.ranks.several()) return;
+  // A rank that went on would wait in its next collective instead, where no halt could reach it.
+  saver.ranks.regroup(finished);
+  if (finished) stop_if_halted();
 }
 
 void Conductor::poll() {

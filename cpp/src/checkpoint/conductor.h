@@ -21,7 +21,7 @@ class Conductor {
   void fence();
 
   std::shared_ptr<Ticket> begin_evaluating();
-  void end_evaluating();
+  void end_evaluating(bool finished);
   void poll();
 
   /// Leaves no save that is still copying, nor in one process any that needs retaking.

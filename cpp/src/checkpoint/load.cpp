@@ -10,7 +10,7 @@ namespace dlrt {
 
 Loading::Loading(Stored& checkpoint, const Ranks& ranks, const State& objects, Stateful* random,
                  bool strict, Staging& staging)
-    : binder_(checkpoint, staging, ranks.several()), random_(random) {
+    : binder_(checkpoint, staging, ranks.size() > 2), random_(random) {
   using Role = Stateful::Role;
   const int rank = ranks.rank();
   const bool is_new_rank = rank >= checkpoint.ranks();
@@ -73,7 +73,7 @@ void Loading::apply() {
 }
 
 Value load_tree(Stored& checkpoint, Staging& staging) {
-  Binder binder(checkpoint, staging, /*has_peers=*/false);
+  Binder binder(checkpoint, staging, /*has_many_peers=*/false);
   const auto bound = [&](const Value& tree) {
     return binder.with_tensors(binder.with_stand_ins(tree, ""), {});
   };

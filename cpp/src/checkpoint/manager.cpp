@@ -82,9 +82,9 @@ SaveHandle CheckpointManager::begin_evaluating() {
   return {impl_, impl_->begin_evaluating()};
 }
 
-void CheckpointManager::end_evaluating() {
+void CheckpointManager::end_evaluating(bool finished) {
   const std::scoped_lock lock(impl_->mutex);
-  impl_->end_evaluating();
+  impl_->end_evaluating(finished);
 }
 
 void CheckpointManager::poll() {

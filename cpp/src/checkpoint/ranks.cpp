@@ -96,6 +96,10 @@ bool Ranks::halt() {
   return with_peers([&] { return !team_ || team_->halt(); });
 }
 
+void Ranks::regroup(bool wait) {
+  if (team_) with_peers([&] { team_->regroup(wait); });
+}
+
 void Ranks::withdraw() {
   if (team_) team_->withdraw("an early exit");
 }

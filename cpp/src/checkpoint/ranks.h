@@ -39,6 +39,7 @@ class Ranks {
   Action step(Action wanted);
   bool halt();
   bool halted() { return team_ && team_->halted(); }
+  void regroup(bool wait);
   void withdraw();
 
  private:

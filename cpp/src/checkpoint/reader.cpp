@@ -40,7 +40,7 @@ std::vector<Chunk> Reader::open_chunks(size_t tensor, const Shard* box) {
   std::vector<Chunk> chunks =
       box != nullptr ? checkpoint_.chunks_in(tensor, box->offset, box->local.sizes())
                      : checkpoint_.chunks_in(tensor, std::vector<int64_t>(shape.size()), shape);
-  const Access access = has_peers_ && box == nullptr ? Access::Cached : Access::Direct;
+  const Access access = has_many_peers_ && box == nullptr ? Access::Cached : Access::Direct;
   for (const Chunk& chunk : chunks) open(chunk.file, access);
   return chunks;
 }

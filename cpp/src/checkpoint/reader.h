@@ -16,9 +16,10 @@ namespace dlrt {
 /// Call `read_new` and `read_into` as needed, then `verify`, then `apply`.
 class Reader {
  public:
-  /// With `has_peers`, whole tensors go through the page cache, so a node reads them only once.
-  Reader(Stored& checkpoint, Staging& staging, bool has_peers)
-      : checkpoint_(checkpoint), staging_(staging), has_peers_(has_peers) {}
+  /// With `has_many_peers`, whole tensors go through the page cache, so that a node's disk gives
+  /// them once and not once a rank. For two ranks, direct I/O was measured to be quicker still.
+  Reader(Stored& checkpoint, Staging& staging, bool has_many_peers)
+      : checkpoint_(checkpoint), staging_(staging), has_many_peers_(has_many_peers) {}
 
   /// A new tensor, which `verify` fills: with the whole of the saved one, or with a shard's box.
   at::Tensor read_new(size_t tensor, c10::Device device, const Shard* box = nullptr);
@@ -64,7 +65,7 @@ class Reader {
 
   Stored& checkpoint_;
   Staging& staging_;
-  bool has_peers_;
+  bool has_many_peers_;
   std::vector<c10::Device> devices_;
   SideStreams side_;
   std::map<size_t, Source> sources_;

@@ -11,7 +11,7 @@ namespace dlrt {
 /// the parts that are asked about. Anything here may throw `Damage`.
 class Stored {
  public:
-  Stored(FileSystem& disk, Path path);
+  Stored(FileSystem& given, Path directory);
 
   /// How many wrote it.
   int ranks() const { return std::max(static_cast<int>(manifest.parts.size()), 1); }

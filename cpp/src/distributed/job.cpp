@@ -34,7 +34,8 @@ Job::Job(std::shared_ptr<Board> board, Member given)
   };
   const Lock held = lock();
   handlers_[own_channel] = [this](int from, const Fields& fields) { handle_own(from, fields); };
-  mail_.emplace(*board_, member.rank, member.size, Mail::Listener{deliver, broken});
+  mail_ =
+      std::make_unique<Mail>(*board_, member.rank, member.size, Mail::Listener{deliver, broken});
   thread_ = start_thread("dlrt-job", [this] { serve(); });
 }
 
@@ -128,6 +129,13 @@ void Job::wait(Lock& lock, const std::function<bool()>& ready, const std::string
         member.timeout.count(), describe(member.rank == 0 ? missing() : std::vector{0}), what));
   }
   fail<PeerError>("{}", failure_.value_or(""));
+}
+
+void Job::wait(Lock& lock, const std::function<bool()>& ready) {
+  ++waiting_;
+  changed_.wait(lock, [&] { return ready() || failure_; });
+  --waiting_;
+  if (!ready()) fail<PeerError>("{}", failure_.value_or(""));
 }
 
 void Job::serve() {

@@ -46,8 +46,8 @@ class Job {
     Seconds timeout{600};
   };
 
-  Job(std::shared_ptr<Board> board, Member member);
-  ~Job() { leave(); }
+  Job(std::shared_ptr<Board> board, Member given);
+  ~Job() { leave(); }  // NOLINT(bugprone-exception-escape): its formats cannot fail.
 
   /// Goes on answering for a moment, in case another rank is a step behind, and then ends.
   void leave();
@@ -77,6 +77,8 @@ class Job {
   /// Waits until `ready`, or throws `PeerError`. On rank 0, `missing` says who is awaited.
   void wait(Lock& lock, const std::function<bool()>& ready, const std::string& what,
             const std::function<std::vector<int>()>& missing);
+  /// The same with no time limit, for as long as the peers answer.
+  void wait(Lock& lock, const std::function<bool()>& ready);
 
  private:
   struct Peer {
@@ -116,7 +118,7 @@ class Job {
   bool released_ = false;
   bool ending_ = false;
 
-  std::optional<Mail> mail_;
+  std::unique_ptr<Mail> mail_;
   std::jthread thread_;
 };
 

@@ -45,6 +45,13 @@ struct Team::Shared {
       }
     } else if (word == "news") {
       news.emplace(fields.at(1), fields.at(2));
+    } else if (word == "back") {
+      if (const int64_t number = std::stoll(fields.at(1)); ++returned[number] == job.member.size) {
+        returned.erase(number);
+        job.to_all(channel, packed("regrouped"));
+      }
+    } else if (word == "regrouped") {
+      ++regroupings_ended;
     } else if (word == "give") {
       gather(from, std::stoll(fields.at(1)), fields.at(2), fields.at(3));
     } else if (const int64_t number = std::stoll(fields.at(1)); number >= exchanges) {
@@ -77,6 +84,8 @@ struct Team::Shared {
   const std::string channel;
   Agreement agreement;
   std::map<std::string, std::string> news;
+  int64_t regroupings = 0;
+  int64_t regroupings_ended = 0;
   int64_t exchanges = 0;  ///< Those begun.
   std::map<int64_t, Outcome> outcomes;
 
@@ -84,6 +93,7 @@ struct Team::Shared {
   std::set<std::string> relayed;
   std::map<int64_t, Gathering> gatherings;
   std::set<int64_t> refused;
+  std::map<int64_t, int> returned;
 };
 
 Team::Team(std::shared_ptr<Job> job, const std::string& kind) : job_(std::move(job)) {
@@ -129,6 +139,15 @@ bool Team::halt() {
 bool Team::halted() {
   const Job::Lock lock = job_->lock();
   return shared_->agreement.halted_by().has_value();
+}
+
+void Team::regroup(bool wait) {
+  Job::Lock lock = job_->lock();
+  const int64_t number = ++shared_->regroupings;
+  job_->to_hub(name(), packed("back", number));
+  if (!wait) return;
+  job_->wait(
+      lock, [&] { return shared_->regroupings_ended >= number || shared_->agreement.halted_by(); });
 }
 
 void Team::announce(const std::string& subject, const std::string& text) {

@@ -37,6 +37,10 @@ class Team {
   bool halt();
   bool halted();
 
+  /// Says that this rank's long work is over. With `wait`, returns once that is so on every rank,
+  /// or one has halted, however long it takes. It does not wait for exchanges.
+  void regroup(bool wait);
+
   /// Tells every rank, with no waiting. Of what is said on one subject, the first word stands.
   void announce(const std::string& subject, const std::string& text);
   std::optional<std::string> announcement(const std::string& subject);

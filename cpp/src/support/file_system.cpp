@@ -33,6 +33,7 @@ class LocalFile final : public File {
   void set_access(Access access) {
     direct_ = access == Access::Direct;
     fcntl(descriptor_, F_SETFL, direct_ ? O_DIRECT : 0);
+    if (!direct_) posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL);
   }
 
   struct stat status() const {

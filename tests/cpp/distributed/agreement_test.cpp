@@ -20,13 +20,14 @@ class Simulation {
     int steps = 0;
     std::vector<int> saves;  ///< Twice the step; one more for an evaluation's.
     bool noticed = false;
+    bool in_collective = false;
     End end = End::None;
     std::function<bool()> until;  ///< While it is blocked.
     std::function<void()> then;
     std::array<double, 2> last_arrival{};  ///< Of its messages to rank 0, and from it.
   };
 
-  Simulation(int size, uint64_t seed) : chance_(seed) {
+  Simulation(int size, uint64_t seed) : regroups(seed % 4 != 0), chance_(seed) {
     for (int rank = 0; rank < size; ++rank) {
       const auto to_hub = [this, rank](const auto& message) { send(rank, 0, message); };
       const auto to_all = [this, size](const auto& message) {
@@ -44,6 +45,7 @@ class Simulation {
   }
 
   std::deque<Rank> ranks;
+  const bool regroups;  ///< After an evaluation. Not one that a script leaves by an exception.
   static constexpr int last_step = 8;
 
  private:
@@ -131,7 +133,11 @@ class Simulation {
     const auto compute = [=, &rank, this] { after(rank.pace * between(0.5, 1.5), end_step); };
     if (!in_lockstep_) return compute();
     arrive(-step);
-    await_all(index, -step, compute);
+    rank.in_collective = true;
+    await_all(index, -step, [compute, &rank] {
+      rank.in_collective = false;
+      compute();
+    });
   }
 
   void evaluate(int index) {
@@ -151,9 +157,16 @@ class Simulation {
       });
     }
     if (batches > 0) return after(between(0, 2), [=, this] { poll(index, batches - 1); });
-    if (rank.steps < last_step) return train(index);
+    const int place = 100 + rank.steps;
+    arrive(place);
+    if (!regroups) return go_on(index);
+    await_all(index, place, [=, this] { go_on(index); });
+  }
+
+  void go_on(int index) {
+    if (ranks[index].steps < last_step) return train(index);
     arrive(0);
-    await_all(index, 0, [&rank] { rank.end = End::Finished; });
+    await_all(index, 0, [=, this] { ranks[index].end = End::Finished; });
   }
 
   void give_notice() {
@@ -184,6 +197,7 @@ void check_schedules(int size, int runs) {
     const auto& committed = run.ranks[first.agreement.halted_by().value_or(0)].saves;
     for (const Simulation::Rank& rank : run.ranks) {
       ASSERT_EQ(rank.end, first.end) << "from seed " << seed;
+      ASSERT_FALSE(run.regroups && rank.in_collective) << "stuck, from seed " << seed;
       std::vector<int> saves = rank.saves;
       if (rank.end == End::Halted) saves.resize(committed.size());
       ASSERT_EQ(saves, committed) << "a split, from seed " << seed;

@@ -1,3 +1,5 @@
+import contextlib
+import json
 import os
 import runpy
 import signal
@@ -111,28 +113,47 @@ def test_clocks_that_differ_give_saves_that_all_take_part_in(run):
     assert len(steps) > 1 and steps[-1] == 60
 
 
-def evaluate_unequally(run, slow_rank, max_steps):
+def evaluate_unequally(run, slow_rank, max_steps, escapes):
     watcher = dlrt.SpotWatcher()
     checkpoints = manager(run, watcher=watcher, every_steps=2, max_steps=max_steps)
     ahead = run.with_name("ahead")
     with pytest.raises(dlrt.Preempted, match="step 1 is saved"), watcher, checkpoints:
         checkpoints.step()
-        with checkpoints.evaluating():
+        with contextlib.suppress(KeyError), checkpoints.evaluating():
             while dist.get_rank() == slow_rank:
+                time.sleep(0.1)
                 if ahead.exists():
                     watcher.trigger()
                 checkpoints.poll()
-        ahead.touch()
+            ahead.touch()
+            if escapes:
+                raise KeyError
+        assert escapes, "its next collective would never end"
         while not checkpoints.done:
             checkpoints.step()
             time.sleep(0.01)
 
 
-@pytest.mark.parametrize(("slow_rank", "max_steps"), [(0, None), (1, None), (1, 1)])
-def test_a_notice_in_one_ranks_evaluation_stops_those_that_went_on(run, slow_rank, max_steps):
-    on_ranks(2, evaluate_unequally, run, slow_rank, max_steps)
+@pytest.mark.parametrize(
+    "scene", [(0, None, False), (1, 1, False), (0, None, True), (1, None, True), (1, 1, True)]
+)
+def test_a_notice_in_one_ranks_evaluation_stops_those_that_have_ended_theirs(run, scene):
+    on_ranks(2, evaluate_unequally, run, *scene)
     assert {path.name[:13] for path in run.glob("step-*")} == {"step-00000001"}
     assert status(run) == "preempted"
+
+
+def outlast_the_timeout(run):
+    dlrt.init(timeout=3)
+    with manager(run, keep_best=dlrt.Best("loss")) as checkpoints:
+        with checkpoints.evaluating() as saved:
+            time.sleep(3.5 * dist.get_rank())
+        saved.record(loss=dist.get_rank())
+    return json.loads(saved.path.with_name(saved.path.name + ".metrics.json").read_text())
+
+
+def test_an_evaluation_may_outlast_the_timeout_and_rank_zero_records_it(run):
+    assert on_ranks(2, outlast_the_timeout, run, init=False) == [{"loss": 0}] * 2
 
 
 def notice_at_the_last_step(run):
