@@ -44,6 +44,13 @@ def pytest_collection_modifyitems(items):
     """The slowest go first, so that no core is left waiting for them at the end."""
     items.sort(
         key=lambda item: (
-            item.path.name not in ("test_examples.py", "test_drill.py", "test_launchers.py")
+            item.path.name
+            not in (
+                "test_examples.py",
+                "test_drill.py",
+                "test_launchers.py",
+                "test_cmake.py",
+                "test_trainer.py",
+            )
         )
     )

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <cstdlib>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
@@ -14,23 +15,20 @@ namespace {
 
 detail::BackendFactory nccl_factory = nullptr;
 
-/// The default group, until the process ends.
-struct DefaultGroup {
-  c10::intrusive_ptr<c10d::ProcessGroup> group;
-  pid_t owner = getpid();
+/// Never destroyed, since by then CUDA would be gone.
+c10::intrusive_ptr<c10d::ProcessGroup>& default_group() {
+  static auto* group = new c10::intrusive_ptr<c10d::ProcessGroup>;
+  return *group;
+}
 
-  ~DefaultGroup() {
-    if (getpid() == owner) {
-      leave_job();
-    } else {
-      group.release();  // A forked child has none of its threads.
-    }
-  }
-};
-
-DefaultGroup& default_group() {
-  static DefaultGroup instance;
-  return instance;
+/// Called once CUDA has started, so that this runs before its own handler does.
+void leave_at_exit() {
+  static const pid_t owner = getpid();
+  std::atexit([] {
+    if (getpid() != owner) return;  // A forked child has none of the threads.
+    leave_job();
+    default_group()->shutdown();
+  });
 }
 
 c10::intrusive_ptr<c10d::ProcessGroup> make_group(const Started& started,
@@ -72,14 +70,16 @@ void detail::set_nccl_factory(BackendFactory factory) {
 }
 
 World init(const InitOptions& options) {
-  if (default_group().group) return current_world();
+  if (default_group()) return current_world();
   const Started started = start_job(options);
-  if (!started.backend.empty()) default_group().group = make_group(started, options);
+  if (started.backend.empty()) return started.world;
+  default_group() = make_group(started, options);
+  leave_at_exit();
   return started.world;
 }
 
 c10::intrusive_ptr<c10d::ProcessGroup> World::group() {
-  return default_group().group;
+  return default_group();
 }
 
 c10::intrusive_ptr<c10d::Store> World::store() {

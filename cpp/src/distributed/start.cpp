@@ -43,7 +43,7 @@ void enter(const World& world, const Place& place, std::shared_ptr<Job> job) {
   if (earlier) earlier->leave();
 }
 
-std::string set_variable(const char* name) {
+std::string variable_text(const char* name) {
   return variable(std::getenv, name).value_or("");
 }
 
@@ -55,15 +55,15 @@ Applicant describe_self(const std::string& backend, int size) {
   std::error_code unknown;
   const std::string network = std::filesystem::read_symlink("/proc/self/ns/net", unknown);
   // srun may give each task other GPUs under the same numbers.
-  const bool has_own = !set_variable("SLURM_GPUS_PER_TASK").empty() ||
-                       !set_variable("SLURM_GPU_BIND").empty() ||
-                       set_variable("SLURM_TRES_PER_TASK").find("gpu") != std::string::npos;
+  const bool has_own = !variable_text("SLURM_GPUS_PER_TASK").empty() ||
+                       !variable_text("SLURM_GPU_BIND").empty() ||
+                       variable_text("SLURM_TRES_PER_TASK").find("gpu") != std::string::npos;
   const std::vector<int> cpus = allowed_cpus();
   return {.host = host.data(),
           .node = packed(host.data(), boot, network),
           .cpus = packed(cpus.front(), cpus.back(), cpus.size()),
-          .gpu_set = packed(set_variable("CUDA_VISIBLE_DEVICES"), set_variable("NCCL_HOSTID"),
-                            has_own ? set_variable("SLURM_PROCID") : ""),
+          .gpu_set = packed(variable_text("CUDA_VISIBLE_DEVICES"), variable_text("NCCL_HOSTID"),
+                            has_own ? variable_text("SLURM_PROCID") : ""),
           .gpus = accelerator_count(),
           .needs_gpu = backend == "nccl",
           .settings = {{"dlrt's version", DLRT_VERSION},
