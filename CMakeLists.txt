@@ -10,7 +10,7 @@ set(DLRT_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as thread")
 
 # Most of a file's compile time goes on torch's headers, so files are compiled in batches.
 option(CMAKE_UNITY_BUILD "Compile several files at once" ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 20 CACHE STRING "How many")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 27 CACHE STRING "How many")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -1,11 +1,14 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/rand.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include <future>
 
+#include "checkpoint/shard.h"
 #include "helpers/hooked_disk.h"
+#include "helpers/memory_board.h"
 #include "helpers/trainer.h"
 #include "on_device.h"
 
@@ -38,6 +41,37 @@ TEST_F(DeviceCheckpoint, HoldsTheSavedStepWhenCopiesAreLate) {
     EXPECT_TRUE(restores_wholly_to(step));
   }
   EXPECT_THAT(warnings.seen, IsEmpty());
+}
+
+TEST_F(DeviceCheckpoint, RanksWithNothingToWriteStillCompareWhatTheyHave) {
+  on_ranks(2, [&](int rank, const std::shared_ptr<Job>& job) {
+    const Trainer own{c10::Device(device.type(), static_cast<c10::DeviceIndex>(rank))};
+    const c10::DeviceGuard guard(own.device);
+    CheckpointManager checkpoints(directory.path, own.state(), {.job = job});
+    if (rank == 1) fake_delay_compute(5 * slow);
+    own.train(checkpoints, 5);
+    checkpoints.save(5).wait();
+  });
+  EXPECT_THAT(warnings.seen, IsEmpty());
+  EXPECT_TRUE(restores_wholly_to(5));
+}
+
+TEST_F(DeviceCheckpoint, SharesOfReplicatedRowsAreRestoredAsShardsOfColumns) {
+  const at::Tensor whole = at::arange(90 * 200, at::kDouble).view({90, 200});
+  for (const bool saving : {true, false}) {
+    on_ranks(2, [&](int rank, const std::shared_ptr<Job>& job) {
+      const at::Tensor columns = whole.narrow(1, 100 * rank, 100).contiguous();
+      const at::Tensor local = (saving ? whole : columns.mul(0)).to(device);
+      const Shard shard{.shape = {90, 200}, .offset = {0, 100 * rank}};
+      const auto holder =
+          std::make_shared<Holder>(saving ? local : shard.holding(local), Stateful::Role::InPlace);
+      CheckpointManager checkpoints(directory.path, {{"x", holder}}, {.job = job});
+      fake_delay_copies(slow);
+      saving ? checkpoints.save(1).wait() : void(checkpoints.restore());
+      checkpoints.close();
+      EXPECT_TRUE(local.cpu().equal(saving ? whole : columns));
+    });
+  }
 }
 
 TEST_F(DeviceCheckpoint, HoldsTheSavedStepWhenTheStepIsLate) {

@@ -66,7 +66,7 @@ std::string write_report(const Share& share, const Manifest& part, const std::st
   for (const FileRecord& file : part.files) files.emplace_back(file.path);
   Value::List probes;
   for (const Probe& probe : share.probes) {
-    probe.arrival.wait();
+    probe.arrival.wait();  // Fence: a sample is compared after it has arrived.
     const auto* bytes = static_cast<const std::byte*>(probe.elements.const_data_ptr());
     probes.emplace_back(hash_of({bytes, probe.elements.nbytes()}).substr(0, 8));
   }
