@@ -8,7 +8,7 @@ list(APPEND dlrt_cuda_places "${CUDAToolkit_ROOT}/include" "$ENV{CUDA_HOME}/incl
 
 set(DLRT_NCCL_MISSING "")
 set(dlrt_cuda_includes "")
-foreach(header cuda_runtime.h crt/host_config.h cublas_v2.h cusparse.h nccl.h)
+foreach(header cuda_runtime.h crt/host_config.h nv/target cublas_v2.h cusparse.h nccl.h)
   unset(dlrt_found)
   find_path(dlrt_found ${header} HINTS ${dlrt_cuda_places} NO_CACHE)
   list(APPEND dlrt_cuda_includes "${dlrt_found}")
