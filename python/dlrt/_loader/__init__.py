@@ -101,10 +101,8 @@ class DataLoader(Native):
         batched = batch_size is not None or batch_sampler is not None
         self.dataset = dataset
         self.batch_size: Any = None if batch_sampler is not None else batch_size
-        if global_batch_size is not None:
-            self.batch_size = (
-                options.global_size + options.world_size - 1 - options.rank
-            ) // options.world_size
+        if global_batch_size is not None and (own := options.slice_at(0, options.global_size)):
+            _, self.batch_size, _ = own
         self.sampler = sampler
         self.batch_sampler = batch_sampler
         self.num_workers = num_workers

@@ -86,6 +86,7 @@ def a_notice_to_one_rank_stops_both_at_the_same_step(run):
                     server.interrupt()
     assert gathered(checkpoints.current_step) == checkpoints.steps() * 2
     assert (watcher.notice.kind, status(run)) == ("interruption", "preempted")
+    return checkpoints.current_step
 
 
 def weights_give_the_gradient_of_one_batch_of_all_ranks(_):

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from cases import a_notice_to_one_rank_stops_both_at_the_same_step
 
 import dlrt
-from helpers import small_model, status, train
+from helpers import eventually
 
 
 def refuse_bad_interfaces():
@@ -20,22 +21,6 @@ def refuse_bad_interfaces():
         os.environ["NCCL_SOCKET_IFNAME"] = setting
         with pytest.raises(RuntimeError, match=f"On ranks 0-1: .*{why}.* set it to ens6"):
             dlrt.init(backend="nccl")
-
-
-def stop_together(run, rank):
-    model = torch.nn.parallel.DistributedDataParallel(small_model())
-    state = dict(model=model, optimizer=torch.optim.AdamW(model.parameters()))
-    with dlrt.testing.MetadataServer() as server:
-        watcher = dlrt.SpotWatcher(endpoint=server.endpoint, interval=0.01)
-        checkpoints = dlrt.CheckpointManager(run, state, watcher=watcher)
-        with pytest.raises(dlrt.Preempted), watcher, checkpoints:
-            while True:
-                train(state)
-                checkpoints.step()
-                if rank == 1 and checkpoints.current_step == 5:
-                    server.interrupt()
-    assert (checkpoints.steps(), status(run)) == ([checkpoints.current_step], "preempted")
-    return checkpoints.current_step
 
 
 def name_the_peer_behind_a_cut_link(run, rank):
@@ -47,8 +32,7 @@ def name_the_peer_behind_a_cut_link(run, rank):
         time.sleep(0.2)
         subprocess.run(["ip", "link", "set", "ens6", "down"], check=True)
         (run / "cut").touch()
-    while not (run / "cut").exists():
-        time.sleep(0.01)
+    eventually((run / "cut").exists)
     watcher.trigger()
     with pytest.raises(dlrt.CheckpointError, match=f"no answer from rank {1 - rank}"):
         checkpoints.step()
@@ -59,7 +43,7 @@ folder, rank = Path(sys.argv[1]), int(os.environ.get("RANK") or os.environ["OMPI
 try:
     refuse_bad_interfaces()
     dlrt.init()
-    result = f"stopped at {stop_together(folder / 'run', rank)}"
+    result = f"stopped at {a_notice_to_one_rank_stops_both_at_the_same_step(folder / 'run')}"
     name_the_peer_behind_a_cut_link(folder / "cut", rank)
 except BaseException:
     result = traceback.format_exc()
