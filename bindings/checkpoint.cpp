@@ -1,7 +1,7 @@
 #include "dlrt/checkpoint.h"
 
 #include "bindings.h"
-#include "checkpoint/manager/inspect.h"
+#include "checkpoint/inspect/inspect.h"
 #include "dlrt/meter.h"
 
 namespace dlrt::bindings {

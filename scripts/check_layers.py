@@ -7,9 +7,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_CHECKPOINT = ("format", "state", "save", "load", "run", "mirror", "manager")
 _BASE = ("support", "host")
-_ENGINE = (*_BASE, "distributed", "storage", *(f"checkpoint/{each}" for each in _CHECKPOINT))
+_ENGINE = (
+    *_BASE,
+    "distributed",
+    "storage",
+    *(f"checkpoint/{each}" for each in ("format", "state", "save", "load", "run", "mirror")),
+    "checkpoint/restore",
+    "checkpoint/inspect",
+    "checkpoint",
+    "checkpoint/manager",
+)
 
 MAY_INCLUDE: dict[str, tuple[str, ...]] = {
     **{folder: _ENGINE[:index] for index, folder in enumerate(_ENGINE)},

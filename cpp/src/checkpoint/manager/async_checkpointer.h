@@ -3,7 +3,7 @@
 #include <memory>
 #include <mutex>
 
-#include "checkpoint/manager/restore.h"
+#include "checkpoint/restore/restore.h"
 #include "checkpoint/mirror/mirror.h"
 #include "checkpoint/run/committer.h"
 #include "checkpoint/state/random_state.h"

@@ -1,6 +1,6 @@
 #include <c10/util/ScopeExit.h>
 
-#include "checkpoint/manager/checkpoint_finder.h"
+#include "checkpoint/restore/checkpoint_finder.h"
 #include "checkpoint/manager/manager_impl.h"
 #include "checkpoint/state/validation.h"
 #include "dlrt/checkpoint.h"

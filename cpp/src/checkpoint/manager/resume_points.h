@@ -5,7 +5,7 @@
 #include <set>
 
 #include "checkpoint/manager/async_checkpointer.h"
-#include "checkpoint/manager/weight_guard.h"
+#include "checkpoint/state/weight_guard.h"
 #include "checkpoint/state/script_state.h"
 
 namespace dlrt {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/manager/checkpoint_finder.h"
+#include "checkpoint/restore/checkpoint_finder.h"
 
 namespace dlrt {
 

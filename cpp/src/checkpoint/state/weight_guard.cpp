@@ -1,4 +1,4 @@
-#include "checkpoint/manager/weight_guard.h"
+#include "checkpoint/state/weight_guard.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_foreach_copy.h>

@@ -1,4 +1,4 @@
-#include "checkpoint/manager/checkpoint_finder.h"
+#include "checkpoint/restore/checkpoint_finder.h"
 
 #include <algorithm>
 #include <set>

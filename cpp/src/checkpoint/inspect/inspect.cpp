@@ -1,4 +1,4 @@
-#include "checkpoint/manager/inspect.h"
+#include "checkpoint/inspect/inspect.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -6,7 +6,7 @@
 #include "checkpoint/format/file_names.h"
 #include "checkpoint/format/storable.h"
 #include "checkpoint/load/state_loader.h"
-#include "checkpoint/manager/location.h"
+#include "checkpoint/restore/location.h"
 #include "checkpoint/mirror/mirror.h"
 #include "checkpoint/mirror/run_identity.h"
 #include "checkpoint/save/file_planner.h"

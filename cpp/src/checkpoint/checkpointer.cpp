@@ -4,7 +4,7 @@
 
 #include "checkpoint/format/environment.h"
 #include "checkpoint/load/state_loader.h"
-#include "checkpoint/manager/location.h"
+#include "checkpoint/restore/location.h"
 #include "checkpoint/save/commit_protocol.h"
 #include "checkpoint/save/standalone_directory.h"
 #include "checkpoint/state/random_state.h"

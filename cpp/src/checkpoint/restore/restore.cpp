@@ -1,11 +1,11 @@
-#include "checkpoint/manager/restore.h"
+#include "checkpoint/restore/restore.h"
 
 #include <algorithm>
 
 #include "checkpoint/format/environment.h"
 #include "checkpoint/format/file_names.h"
 #include "checkpoint/load/state_loader.h"
-#include "checkpoint/manager/location.h"
+#include "checkpoint/restore/location.h"
 #include "support/report.h"
 
 namespace dlrt {

@@ -1,4 +1,4 @@
-#include "checkpoint/manager/location.h"
+#include "checkpoint/restore/location.h"
 
 #include "checkpoint/save/standalone_directory.h"
 #include "support/report.h"

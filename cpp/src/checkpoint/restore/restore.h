@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "checkpoint/manager/checkpoint_finder.h"
+#include "checkpoint/restore/checkpoint_finder.h"
 #include "checkpoint/save/staging.h"
 #include "checkpoint/state/script_start.h"
 #include "dlrt/checkpoint.h"
