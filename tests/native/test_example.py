@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+import example_data
 from helpers import ROOT, command, eventually
 from installing import attempt, succeed
 from launching import FULL_DRILL, dlrt_command, torchrun
-from loading import shared_data
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ def accuracies(output):
 
 def test_the_native_example_learns_mnist_under_a_drill_and_python_can_finish_its_run(tmp_path):
     """One test, since each would need a build of its own."""
-    mnist, build = shared_data("mnist"), tmp_path / "build"
+    mnist, build = example_data.mnist(tmp_path), tmp_path / "build"
     source = shutil.copytree(ROOT / "examples" / "native", tmp_path / "source")
     package = succeed(sys.executable, "-m", "dlrt", "--cmake-dir").strip()
     succeed("cmake", "-G", "Ninja", "-S", source, "-B", build, f"-Ddlrt_DIR={package}")

@@ -13,11 +13,13 @@ import torch
 from helpers import assert_same, restore, save
 
 
-def shared_data(name):
+def find_shared_data(name):
     path = Path(os.environ.get("DLRT_TEST_DATA", "unset")) / name
-    if not path.exists():
-        pytest.skip(f"needs $DLRT_TEST_DATA/{name}")
-    return path.resolve()
+    return path.resolve() if path.exists() else None
+
+
+def shared_data(name):
+    return find_shared_data(name) or pytest.skip(f"needs $DLRT_TEST_DATA/{name}")
 
 
 class Drawing:

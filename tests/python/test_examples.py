@@ -8,13 +8,23 @@ import warnings
 import pytest
 
 import dlrt
+import example_data
 from helpers import ROOT
 from launching import FULL_DRILL, dlrt_command, long_form, on_ranks, torchrun
-from loading import shared_data
 
 pytestmark = pytest.mark.slow
 
 COUNTS = (10, 5) if FULL_DRILL else (1, 1)
+
+
+@pytest.fixture(scope="module")
+def mnist(tmp_path_factory):
+    return example_data.mnist(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return example_data.text(tmp_path_factory.mktemp("data"))
 
 
 def drilled(measure, kills, notices, script, *args, launcher=(), drill=()):
@@ -28,18 +38,20 @@ def drilled(measure, kills, notices, script, *args, launcher=(), drill=()):
 
 @long_form
 @pytest.mark.parametrize("options", ["--dtype fp32", "--dtype bf16", "--dtype fp16 --accumulate 3"])
-def test_mnist_reaches_96_percent_under_a_drill(options):
-    assert drilled("accuracy", *COUNTS, "mnist.py", shared_data("mnist"), *options.split()) >= 96
+def test_mnist_reaches_96_percent_under_a_drill(mnist, options):
+    assert drilled("accuracy", *COUNTS, "mnist.py", mnist, *options.split()) >= 96
 
 
 @pytest.mark.parametrize("kind", ["directory", pytest.param("s3", marks=long_form)])
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=long_form)])
-def test_mnist_ends_on_the_same_bits_when_each_interruption_takes_the_disk(request, nodes, kind):
+def test_mnist_ends_on_the_same_bits_when_each_interruption_takes_the_disk(
+    request, mnist, nodes, kind
+):
     drill = [
         "--lose-disk",
         *(["--mirror", request.getfixturevalue("bucket")] if kind == "s3" else []),
     ]
-    options = [shared_data("mnist"), "--mirror", "{mirror}", "--epochs", 3 if FULL_DRILL else 2]
+    options = [mnist, "--mirror", "{mirror}", "--epochs", 3 if FULL_DRILL else 2]
     launcher = []
     if nodes == 1:
         options += ["--dtype", "fp16", "--accumulate", 3]
@@ -50,8 +62,8 @@ def test_mnist_ends_on_the_same_bits_when_each_interruption_takes_the_disk(reque
 
 
 @long_form
-def test_a_compiled_model_passes_a_drill():
-    assert drilled("accuracy", *COUNTS, "mnist.py", shared_data("mnist"), "--compile") >= 96
+def test_a_compiled_model_passes_a_drill(mnist):
+    assert drilled("accuracy", *COUNTS, "mnist.py", mnist, "--compile") >= 96
 
 
 @pytest.fixture
@@ -62,30 +74,28 @@ def changing_workers(tmp_path):
 
 
 @long_form
-def test_fine_tuning_learns_under_a_drill_while_the_workers_change(changing_workers):
-    flowers = shared_data("flowers")
+def test_fine_tuning_learns_under_a_drill_while_the_workers_change(tmp_path, changing_workers):
+    flowers = example_data.flowers(tmp_path)
     assert drilled("accuracy", *COUNTS, "finetune.py", flowers, launcher=changing_workers) >= 50
 
 
 @long_form
-def test_the_language_model_learns_under_a_drill_while_the_workers_change(changing_workers):
-    text = shared_data("tinyshakespeare/input.txt")
-    # Single letters' frequencies alone would give 3.3.
+def test_the_language_model_learns_under_a_drill_while_the_workers_change(text, changing_workers):
+    # Single letters' frequencies alone would give 3.3 or more.
     assert drilled("loss", *COUNTS, "language_model.py", text, launcher=changing_workers) < 2.8
 
 
 @long_form
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_the_language_model_passes_a_drill_on_two_ranks(parallel):
-    options = [shared_data("tinyshakespeare/input.txt"), "--steps", 300]
-    options += ["--parallel", parallel]
+def test_the_language_model_passes_a_drill_on_two_ranks(text, parallel):
+    options = [text, "--steps", 300, "--parallel", parallel]
     launcher = "env", "CUDA_VISIBLE_DEVICES=", *torchrun(2, "--no-python")
     assert drilled("loss", 5, 5, "language_model.py", *options, launcher=launcher) < 3.3
 
 
-def run_language_model(run, parallel, notice_at):
+def run_language_model(text, run, parallel, notice_at):
     """Returns the running loss at each step."""
-    sys.argv[1:] = [str(shared_data("tinyshakespeare/input.txt")), "--checkpoints", str(run)]
+    sys.argv[1:] = [str(text), "--checkpoints", str(run)]
     sys.argv += ["--steps", "6", "--dropout", "0", "--workers", "0", "--parallel", parallel]
     warnings.filterwarnings("ignore", "(?s).*different set-up")
     step, losses = dlrt.CheckpointManager.step, []
@@ -106,11 +116,9 @@ def run_language_model(run, parallel, notice_at):
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_the_language_model_goes_on_from_two_ranks_on_one_and_on_three(tmp_path, parallel):
-    shared_data("tinyshakespeare")
-
+def test_the_language_model_goes_on_from_two_ranks_on_one_and_on_three(tmp_path, text, parallel):
     def losses(ranks, run, notice_at=None):
-        return on_ranks(ranks, run_language_model, run, parallel, notice_at, init=False)[0]
+        return on_ranks(ranks, run_language_model, text, run, parallel, notice_at, init=False)[0]
 
     straight, before = losses(2, tmp_path / "straight"), losses(2, tmp_path / "run", 3)
     assert before == straight[:3]
