@@ -3,11 +3,7 @@
 #include <memory>
 #include <mutex>
 
-#include "checkpoint/restore/restore.h"
-#include "checkpoint/mirror/mirror.h"
-#include "checkpoint/run/committer.h"
-#include "checkpoint/state/random_state.h"
-#include "dlrt/checkpoint.h"
+#include "checkpoint/manager/run_claim.h"
 
 namespace dlrt {
 
@@ -30,37 +26,14 @@ struct PendingSave {
   Attempt attempt_;
 };
 
+/// Throws the error for a save that was dropped because its state changed during the copy.
+[[noreturn]] void fail_as_torn(const Attempt& attempt);
+
 /// Takes snapshots of a state and sees them committed. It decides how to save, and never when.
 /// For one thread at a time.
 class AsyncCheckpointer {
  public:
-  AsyncCheckpointer(const Path& directory, State objects, const CheckpointOptions& options);
-
-  /// Loads a checkpoint, and makes it the parent of the next. Only while idle.
-  Restored restore(const RestoreOptions& options);
-  /// Loads as `restore` does, or `options.source` whatever the run has, but changes no parent.
-  /// Returns the step.
-  int64_t load_aside(const RestoreOptions& options);
-  /// For a job that only evaluates, and so must not disturb one that trains.
-  void record_without_claim(const CheckpointId& id, Metrics metrics);
-  /// Records that the job was started from this step, or from `best_step`.
-  void note_rollback(int64_t step);
-  std::string run_id() const;
-
-  /// Becomes the run's writer, at `step`, unless it is already. Refuses if the run has checkpoints
-  /// that no restore has seen. With `has_work_to_lose`, a mirror that has never answered is no
-  /// error.
-  void claim(int64_t step, bool has_work_to_lose);
-  bool claimed() const { return generation_ != 0; }
-
-  /// With a mirror, the ranks find out together at the first call. Without one they must share.
-  StorageTopology topology();
-  bool is_split() const { return topology_.value_or(StorageTopology{}).count > 1; }
-  /// Whether this rank has the care of a disk that is not rank 0's.
-  bool keeps_another_disk() const {
-    return !ranks.leads() && topology_.value_or(StorageTopology{}).keeper == ranks.rank();
-  }
-  Store* store() const { return mirror ? &mirror->store() : nullptr; }
+  AsyncCheckpointer(RunResources& shared, RunClaim& claim, Overlap overlap);
 
   struct Plan {
     ResumeNote note;
@@ -79,6 +52,12 @@ class AsyncCheckpointer {
     if (copying_) end_copy(wait);
   }
 
+  /// Waits for all that has been asked of the committer. It leaves a failure to be thrown.
+  void drain() {
+    fence();
+    committer_.drain();
+  }
+
   /// An optimizer is about to step, or its step to be captured in a graph. A replay may give no
   /// such word, so a copy is deferred only while updates are announced, and never after a capture.
   void note_update(bool is_captured);
@@ -89,42 +68,27 @@ class AsyncCheckpointer {
 
   /// Whether the last save found the optimizer changed under it. The next `save` replaces it.
   bool needs_retake() const {
-    return committer.has_seen_tearing() && overlapped_ && dropped_last();
+    return committer_.has_seen_tearing() && overlapped_ && dropped_last();
   }
   void forget_retake() { overlapped_ = false; }
 
   /// Whether the last save has ended with neither a commit nor a failure.
   bool dropped_last() const;
 
-  const State state;
-  RankGroup ranks;
-  RandomState random;
-  ScriptStart start;
-  RunDirectory run;
-  Staging staging;
-  DeadlineEstimator estimator;
-  const std::unique_ptr<Mirror> mirror;  ///< Or null.
-  Committer committer;
-
  private:
-  /// Returns whether the mirror is claimed too.
-  bool claim_generation(int64_t least, bool has_work_to_lose);
-  void refuse_unseen(const Listing& listing) const;
-  void take_meter_log(const Listing& listing) const;
-  void set_run_id(std::string id);
   bool may_copy_on_device(int64_t step) const;
   void end_copy(bool wait);
 
+  const State& state_;
+  RankGroup& ranks_;
+  RandomState& random_;
+  const ScriptStart& start_;
+  const Path directory_;
+  Staging& staging_;
+  Committer& committer_;
+  RunClaim& claim_;
+
   const Overlap overlap_;
-  const Retention retention_;
-  std::optional<StorageTopology> topology_;
-  bool has_restored_ = false;
-  std::optional<CheckpointId> newest_seen_;  ///< By the last restore, on rank 0.
-  RunWriter writer_;
-  mutable std::mutex run_id_mutex_;
-  Provenance provenance_;  ///< The last save's, on rank 0.
-  int64_t generation_ = 0;
-  int64_t sequence_ = 0;
   enum class Updates { Unseen, Announced, Captured } updates_ = Updates::Unseen;  ///< Since a save.
   DeviceCopier device_copier_;
   std::vector<std::weak_ptr<Snapshot>> unwritten_;

@@ -1,6 +1,5 @@
 #include <c10/util/ScopeExit.h>
 
-#include "checkpoint/restore/checkpoint_finder.h"
 #include "checkpoint/manager/manager_impl.h"
 #include "checkpoint/state/validation.h"
 #include "dlrt/checkpoint.h"
@@ -86,7 +85,7 @@ class CheckpointManager::Impl : public ManagerImpl {
    public:
     explicit Turn(Impl& manager, Activity activity = Activity::Checkpointing)
         : lock_(manager.mutex_),
-          observer_(*manager.observer),
+          observer_(manager.observer()),
           afterwards(observer_.turn_to(activity)) {}
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
@@ -107,7 +106,8 @@ class CheckpointManager::Impl : public ManagerImpl {
   };
   const std::function<void(const void*, EpochEvent)> epoch_for_members = [this](const void* loader,
                                                                                 EpochEvent event) {
-    if (!is_training_thread()) return;
+    // A loader that is read ahead on another thread says nothing of where the script is.
+    if (!saver().is_training_thread()) return;
     const Turn turn(*this);
     note_epoch(loader, event);
   };
@@ -148,14 +148,14 @@ int64_t CheckpointManager::restore(const RestoreOptions& options) {
 }
 
 std::optional<std::string> CheckpointManager::run_id() const {
-  const std::string id = impl_->checkpointer.run_id();
+  const std::string id = impl_->claim().run_id();
   return id.empty() ? std::nullopt : std::optional(id);
 }
 
 void CheckpointManager::every(int64_t steps, std::function<void(const SaveHandle&)> callback) {
   require(callback != nullptr, "every() needs a function to call");
   const Impl::Turn turn(*impl_);
-  impl_->every(
+  impl_->evaluation().every(
       steps, [manager = std::weak_ptr(impl_), callback = std::move(callback)](const auto& pending) {
         manager.lock()->without_lock([&] { callback(SaveHandle(manager, pending)); });
       });
@@ -172,16 +172,16 @@ void CheckpointManager::step() {
 }
 
 int64_t CheckpointManager::current_step() const {
-  return impl_->current_step;
+  return impl_->steps().current();
 }
 
 bool CheckpointManager::done() const {
-  return impl_->done();
+  return impl_->steps().done();
 }
 
 SaveHandle CheckpointManager::save(std::optional<int64_t> step) {
   const Impl::Turn turn(*impl_);
-  return {impl_, impl_->save_now(step)};
+  return {impl_, impl_->save(step)};
 }
 
 void CheckpointManager::fence() {
@@ -190,7 +190,7 @@ void CheckpointManager::fence() {
 
 SaveHandle CheckpointManager::begin_evaluating() {
   Impl::Turn turn(*impl_);
-  SaveHandle saved(impl_, impl_->begin_evaluating());
+  SaveHandle saved(impl_, impl_->evaluation().begin());
   turn.afterwards = Activity::Evaluating;
   return saved;
 }
@@ -198,12 +198,12 @@ SaveHandle CheckpointManager::begin_evaluating() {
 void CheckpointManager::end_evaluating(bool finished) {
   Impl::Turn turn(*impl_, Activity::Evaluating);
   turn.afterwards = Activity::Training;
-  impl_->end_evaluating(finished);
+  impl_->evaluation().end(finished);
 }
 
 void CheckpointManager::poll() {
   const Impl::Turn turn(*impl_);
-  impl_->poll();
+  impl_->evaluation().poll();
 }
 
 void CheckpointManager::wait() {
@@ -212,9 +212,7 @@ void CheckpointManager::wait() {
 }
 
 std::vector<int64_t> CheckpointManager::steps() const {
-  RankGroup alone(nullptr);
-  return steps_of(
-      CheckpointFinder(impl_->checkpointer.run, impl_->checkpointer.store(), alone).list());
+  return impl_->saved_steps();
 }
 
 void CheckpointManager::close(bool finished) {
@@ -233,28 +231,20 @@ void SaveHandle::wait() const {
     const CheckpointManager::Impl::Turn turn(*manager);
     work();
   };
-  in_turn([&] { manager->vouch_for(pending_.get()); });
+  in_turn([&] { manager->saver().rely_on(pending_.get()); });
   pending_->attempt().outcome.wait();
-  in_turn([&] { manager->retake_if_torn(); });
+  in_turn([&] { manager->saver().retake_if_torn(); });
   const Attempt attempt = pending_->attempt();
   attempt.outcome.wait();
-  in_turn([&] {
-    if (manager->checkpointer.committer.has_unwritten_notes())
-      manager->checkpointer.committer.drain();
-    manager->throw_failure();
-    if (attempt.outcome.get() != SaveOutcome::Committed) manager->shutdown.stop_if_halted();
-  });
-  if (attempt.outcome.get() != SaveOutcome::Committed) {
-    fail<CheckpointError>("step {} was not saved: the optimizer's state changed meanwhile",
-                          attempt.id.step);
-  }
+  in_turn([&] { manager->saver().check_outcome(attempt); });
+  if (attempt.outcome.get() != SaveOutcome::Committed) fail_as_torn(attempt);
 }
 
 void SaveHandle::record(const Metrics& metrics) const {
   const auto manager = manager_.lock();
   if (!manager) fail<CheckpointError>("cannot record metrics: the CheckpointManager is gone");
   const CheckpointManager::Impl::Turn turn(*manager);
-  manager->record(*pending_, metrics);
+  manager->saver().record(*pending_, metrics);
 }
 
 }  // namespace dlrt

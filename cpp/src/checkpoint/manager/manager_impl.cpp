@@ -1,278 +1,226 @@
 #include "checkpoint/manager/manager_impl.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "checkpoint/state/validation.h"
 #include "support/drill_link.h"
 #include "support/report.h"
 
 namespace dlrt {
 
-void ManagerImpl::begin_writing(bool has_work_to_lose) {
-  if (closed_) fail<CheckpointError>("this CheckpointManager is closed, and can only restore");
-  training_thread_ = std::this_thread::get_id();
-  throw_failure();
-  if (checkpointer.mirror) checkpointer.mirror->check_claim();
-  shutdown.stop_if_halted();
-  if (!checkpointer.claimed()) {
-    checkpointer.claim(current_step, has_work_to_lose);
-    drill_link::starts_at(current_step);
+ManagerImpl::ManagerImpl(const Path& directory, const State& state,
+                         const CheckpointOptions& options)
+    : shared_(directory, state, options),
+      steps_(options.max_steps),
+      schedule_(options),
+      checkpointer_(shared_, claim_, options.overlap) {}
+
+int64_t ManagerImpl::restore(const RestoreOptions& options) {
+  if (claim_.claimed() && !shutdown_.is_closed() && !shutdown_.is_preempted() &&
+      !points_.is_at_start()) {
+    if (options.only || options.source) return load_only(options);
+    points_.reach(Moment::Finish);
+    if (options.step || options.best) save_before_restore();
   }
-  // Not at the restore itself, which may be only to evaluate an earlier step.
-  if (!std::exchange(is_observed_, true)) observer->began(current_step, options_.max_steps);
+  prepare_to_read();
+  const bool is_new_job = claim_.is_new_job();
+  const Restored restored = loader_.restore(options);
+  if (shutdown_.is_closed()) {
+    shared_.staging.clear();
+  } else {
+    weights_.note_restore();
+    checkpointer_.pin_ahead();
+  }
+  last_restore_.note(restored, options, /*may_run_callbacks=*/!shutdown_.is_closed());
+  if (is_new_job && !restored.found.id && !options.source)
+    last_restore_.forbid_training(loader_.check_fresh_start());
+  steps_.note_restore(restored.step, restored.found.is_rollback);
+  divergence_.note_restore(restored);
+  saver_.note_restore();
+  drill_link::starts_at(restored.step);
+  evaluation_.resume_callbacks();
+  return restored.step;
 }
 
-void ManagerImpl::begin_step(int64_t step, bool is_asked_for) {
-  require_no_capture(is_asked_for ? "save()" : "step()");
-  // A save before any training is how a script takes over a checkpoint that is not dlrt's.
-  if (start_ && !start_->refusal.empty() && (start_->id || !is_asked_for))
-    throw CheckpointError(start_->refusal);
+/// Once the job has trained, a part of a checkpoint or another run does not move this one.
+int64_t ManagerImpl::load_only(RestoreOptions options) {
+  saver_.drain();
+  if (!options.step && !options.best && !options.source) {
+    const std::optional<CheckpointId>& newest = shared_.committer.parent();
+    if (!newest) return 0;
+    options.step = newest->step;
+  }
+  if (!evaluation_.is_active()) save_before_restore();
+  prepare_to_read();
+  return loader_.load_only(options);
+}
+
+/// Other weights may be wanted only for a last evaluation, so the trained ones are saved first.
+void ManagerImpl::save_before_restore() {
+  try {
+    if (const auto pending = final_save_.save(/*prunes=*/false))
+      last_restore_.note_save_before(pending->attempt().id);
+  } catch (const CheckpointError&) {
+    throw;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // An object says that its state is spoiled, which this restore is to cure.
+  }
+}
+
+void ManagerImpl::prepare_to_read() {
+  saver_.drain();
+  // Nodes that share no disk get each other's parts from the mirror.
+  if (claim_.has_several_disks()) shutdown_.require_uploads();
+  divergence_.update();
+}
+
+void ManagerImpl::begin_step(int64_t step, bool is_explicit_save) {
+  require_no_capture(is_explicit_save ? "save()" : "step()");
+  last_restore_.check_step(is_explicit_save);
   // An optimizer has no state before its first update, which may come after the first step.
-  if (checked_with_updates_ != points_.sees_updates() && !closed_) {
-    require_restorable(checkpointer.state);
-    checkpointer.pin_ahead();
+  if (checked_with_updates_ != points_.sees_updates() && !shutdown_.is_closed()) {
+    require_restorable(shared_.state);
+    checkpointer_.pin_ahead();
   }
   checked_with_updates_ = points_.sees_updates();
-  begin_writing(is_asked_for);
-  take_nonfinite();
-  if (start_) {
-    // A restore cannot tell this, since it may come before the script's first use of the device.
-    if (checkpointer.random.forget_unused_devices() && checkpointer.ranks.leads()) {
-      warn(
-          "the restored checkpoint was saved on a GPU, and this job has used none, so the run may "
-          "not repeat to the bit.");
-    }
-    if (start_->asked_step) checkpointer.note_rollback(*start_->asked_step);
-    if (start_->is_rollback) nonfinite_ = start_->nonfinite;
-    start_.reset();
-  }
-  // The run goes on from what was restored, and so not from there.
-  if (parked_) checkpointer.committer.annotate(*parked_, {ResumeNote::Status::Interim, 1});
-  parked_.reset();
-  if (!is_asked_for || points_.sees_updates()) check_finite(/*is_still_so=*/true);
-  if (!evaluation_ || (step != current_step && !points_.is_at_epoch_end()))
+  saver_.begin_writing(/*has_work_to_lose=*/is_explicit_save);
+  last_restore_.commit();
+  divergence_.note_step();
+  if (!is_explicit_save || points_.sees_updates()) divergence_.check(/*is_still_so=*/true);
+  if (!evaluation_.is_active() || (step != steps_.current() && !points_.is_at_epoch_end()))
     points_.reach(Moment::Step);
-  current_step = trained_step_ = step;
+  steps_.move_to(step);
   weights_.note_step();
   reseed_rnn_dropout();
-  if (!is_asked_for) {
-    for (const auto& [name, object] : checkpointer.state) object->note_step();
+  if (!is_explicit_save) {
+    for (const auto& [name, object] : shared_.state) object->note_step();
   }
   drill_link::reached(step);
-  observer->reached(step);
+  observer().reached(step);
 }
 
 void ManagerImpl::step() {
-  if (evaluation_)
+  if (evaluation_.is_active())
     fail<CheckpointError>("step() cannot be called inside evaluating() or a callback of every()");
-  const int64_t step = current_step + 1;
-  begin_step(step, /*is_asked_for=*/false);
-  unsaved_ = counts_steps_ = true;
-  checkpointer.fence(false);
+  const int64_t step = steps_.current() + 1;
+  begin_step(step, /*is_explicit_save=*/false);
+  steps_.note_step();
+  checkpointer_.fence(false);
 
-  const Action action = agreed_action();
-  const bool stops = action == Action::Stop && step != options_.max_steps;
-  const auto is_multiple = [&](std::optional<int64_t> of) { return of && step % *of == 0; };
-  std::vector<int64_t> due;
-  for (size_t index = 0; index < callbacks_.size(); ++index) {
-    if (is_multiple(callbacks_[index].first)) due.push_back(static_cast<int64_t>(index));
-  }
-  if (stops) announce_stop();
-  if (!due.empty()) {
+  const Action action = preemption_.agreed_action();
+  const bool is_last = step == steps_.max_steps();
+  const bool stops = action == Action::Stop && !is_last;
+  if (stops) preemption_.announce();
+  if (std::vector<int64_t> due = evaluation_.callbacks_due(step); !due.empty()) {
     ResumeNote note = points_.note_for_step();
     note.due = std::move(due);
-    const std::shared_ptr<PendingSave> pending = save({.note = note});
-    if (stops) stop_or_put_off(!note.is_ready());
-    run_callbacks(pending, note);
-  } else if (stops) {
-    save_step(/*may_overlap=*/false, /*is_asked_for=*/false);
-    stop_or_put_off(points_.expects_more(options_.retention.keep_best.has_value()));
-  } else if (step == options_.max_steps) {
-    save_step(/*may_overlap=*/false, /*is_asked_for=*/false);
-  } else if (is_multiple(options_.every_steps) || is_multiple(options_.retention.keep_every)) {
-    save_step(/*may_overlap=*/true, /*is_asked_for=*/false);
-  } else if (action == Action::Save || needs_way_back()) {
-    save_step(/*may_overlap=*/true, /*is_asked_for=*/false);
+    const std::shared_ptr<PendingSave> pending = saver_.save({.note = note});
+    if (stops) preemption_.stop_after_step(/*expects_more=*/!note.is_ready());
+    evaluation_.run_callbacks(pending, note);
+  } else if (stops || is_last || schedule_.is_due_at(step)) {
+    saver_.save_step(/*may_overlap=*/!stops && !is_last, /*is_explicit=*/false);
+    if (stops) stop_after_step();
+  } else if (action == Action::Save || evaluation_.needs_save_before_callbacks()) {
+    saver_.save_step(/*may_overlap=*/true, /*is_explicit=*/false);
     // Chance put this save here, and chance must not decide what a run's last checkpoint holds.
-    unsaved_ = true;
+    steps_.require_final_save();
   }
 }
 
-Action ManagerImpl::agreed_action() {
-  Action wanted = options_.watcher ? options_.watcher->check_alone() : Action::Continue;
-  if (wanted == Action::Continue &&
-      (checkpointer.needs_retake() || points_.wants_save() || clock_is_due())) {
-    wanted = Action::Save;
-  }
-  if (wanted == Action::Stop && points_.is_unsure()) wanted = Action::Continue;
-  const Action action = checkpointer.ranks.step(wanted);
-  shutdown.stop_if_halted();
-  return action;
-}
-
-/// On a disk slower than the interval, the clock waits for the disk rather than the run.
-bool ManagerImpl::clock_is_due() {
-  const std::chrono::duration<double> elapsed = Clock::now() - last_save_;
-  return options_.every_seconds && elapsed.count() >= *options_.every_seconds &&
-         checkpointer.ranks.leads() && checkpointer.committer.idle();
-}
-
-std::shared_ptr<PendingSave> ManagerImpl::save_now(std::optional<int64_t> step) {
+std::shared_ptr<PendingSave> ManagerImpl::save(std::optional<int64_t> step) {
   require(!step || (*step >= 0 && *step <= max_step), "a step must be from 0 to {}", max_step);
-
-  begin_step(step.value_or(current_step), /*is_asked_for=*/true);
-  if (evaluation_) return save_for_evaluation();
+  begin_step(step.value_or(steps_.current()), /*is_explicit_save=*/true);
+  if (evaluation_.is_active()) return evaluation_.save();
   // Where the script calls step() too, that is where it expects to be stopped.
-  const bool may_stop = options_.watcher && !counts_steps_ && !done() && !shutdown.is_preempted();
-  const bool stops = may_stop && agreed_action() == Action::Stop;
-  if (stops) announce_stop();
-  std::shared_ptr<PendingSave> pending = save_step(/*may_overlap=*/!stops, /*is_asked_for=*/true);
-  if (stops) stop_or_put_off(points_.expects_more(options_.retention.keep_best.has_value()));
-  return pending;
-}
-
-std::shared_ptr<PendingSave> ManagerImpl::save(AsyncCheckpointer::Plan plan) {
-  observer->saving();
-  plan.habits = points_.habits();
-  last_pending_ = checkpointer.save(current_step, plan);
-  last_save_ = Clock::now();
-  if (plan.note.status != ResumeNote::Status::Interim) {
-    unsaved_ = false;
-    saved_step_ = current_step;
-  }
-  return last_pending_;
-}
-
-std::shared_ptr<PendingSave> ManagerImpl::save_step(bool may_overlap, bool is_asked_for) {
-  const ResumeNote note = points_.note_for_step();
+  const bool may_stop = preemption_.is_watched() && !steps_.is_stepped() && !steps_.done() &&
+                        !shutdown_.is_preempted();
+  const bool stops = may_stop && preemption_.agreed_action() == Action::Stop;
+  if (stops) preemption_.announce();
   std::shared_ptr<PendingSave> pending =
-      save({.note = note, .may_overlap = may_overlap, .is_provisional = true});
-  points_.follow_step(pending, note, is_asked_for);
+      saver_.save_step(/*may_overlap=*/!stops, /*is_explicit=*/true);
+  if (stops) stop_after_step();
   return pending;
+}
+
+void ManagerImpl::stop_after_step() {
+  preemption_.stop_after_step(points_.expects_more(shared_.retention.keep_best.has_value()));
 }
 
 void ManagerImpl::fence() {
-  checkpointer.fence();
-  if (is_restoring_ || closed_) return;
+  checkpointer_.fence();
+  if (loader_.is_loading() || shutdown_.is_closed()) return;
   const bool is_captured = is_capturing();
-  checkpointer.note_update(is_captured);
+  checkpointer_.note_update(is_captured);
   if (is_captured) return points_.note_capture();  // Guard: what follows may wait for the device.
   reseed_rnn_dropout();
   // In a loop with no step(), this is the first word that the optimizer has made its state.
-  if (!counts_steps_ && !checkpointer.claimed() && points_.uncounted_updates() == 1)
-    checkpointer.pin_ahead();
-  // Loading a checkpoint of DCP's takes one update, which makes the optimizer's state.
-  if (start_ && !start_->refusal.empty() && (start_->id || points_.has_moved()))
-    throw CheckpointError(start_->refusal);
+  if (!steps_.is_stepped() && !claim_.claimed() && points_.uncounted_updates() == 1)
+    checkpointer_.pin_ahead();
+  last_restore_.check_update();
   // An evaluation may train a probe of its own, which is no step of the run.
-  if (!evaluation_) points_.reach(Moment::Update);
-  if (is_stop_put_off_ && !evaluation_) {
-    is_stop_put_off_ = false;
-    if (!decide("the stop", points_.wants_save())) stop();
+  if (!evaluation_.is_active()) {
+    points_.reach(Moment::Update);
+    preemption_.stop_if_postponed();
   }
   weights_.note_update();
 }
 
 void ManagerImpl::keep_weights() {
-  const bool is_saved = saved_step_ == current_step && !points_.wants_save();
-  if (unsaved_ && !is_saved && !is_restoring_ && !closed_) weights_.keep_all();
+  const bool is_saved = steps_.is_saved() && !points_.wants_save();
+  if (steps_.needs_final_save() && !is_saved && !loader_.is_loading() && !shutdown_.is_closed())
+    weights_.keep_all();
 }
 
 void ManagerImpl::note_epoch(const void* loader, EpochEvent event) {
-  if (!closed_ && !evaluation_) points_.note_epoch(loader, event);
-}
-
-/// All ranks get rank 0's answer, since their states may differ.
-bool ManagerImpl::decide(const char* purpose, bool on_rank_0) {
-  if (!checkpointer.ranks.several()) return on_rank_0;
-  drain();
-  return !shutdown
-              .combine(
-                  purpose, [] { return ""; }, [&](const auto&) { return on_rank_0 ? "yes" : ""; })
-              .empty();
-}
-
-void ManagerImpl::announce_stop() {
-  if (std::exchange(is_stop_announced_, true)) return;
-  observer->noticed();
-  checkpointer.committer.hurry();
-  if (!checkpointer.ranks.leads()) return;
-  log_info("stopping after step {}, on {}", current_step.load(),
-           options_.watcher ? options_.watcher->stop_reason() : "another rank's notice");
-}
-
-/// Returns only if the script may have more to do for this step. The next update then stops it.
-void ManagerImpl::stop_or_put_off(bool expects_more) {
-  if (is_stop_put_off_ || !decide("the stop", expects_more)) stop();
-  is_stop_put_off_ = true;
-}
-
-void ManagerImpl::stop() {
-  is_stop_put_off_ = false;
-  points_.rely_on_step(ResumePoints::Reliance::Stop);
-  wait_for_disk();
-  shutdown.stop(current_step);
-}
-
-void ManagerImpl::vouch_for(const PendingSave* pending) {
-  checkpointer.fence();
-  if (closed_ || (pending != nullptr && pending != last_pending_.get())) return;
-  points_.rely_on_step(ResumePoints::Reliance::Wait);
-}
-
-void ManagerImpl::retake_if_torn() {
-  if (checkpointer.needs_retake() && !checkpointer.ranks.several()) save({.note = {}});
-}
-
-void ManagerImpl::drain() {
-  checkpointer.fence();
-  checkpointer.committer.drain();
-  retake_if_torn();
-  checkpointer.committer.drain();
-  throw_failure();
+  if (!shutdown_.is_closed() && !evaluation_.is_active()) points_.note_epoch(loader, event);
 }
 
 void ManagerImpl::wait() {
-  if (!shutdown.is_preempted()) vouch_for(nullptr);
-  wait_for_disk();
-  if (!shutdown.is_preempted())
-    shutdown.require_mirrored(closed_ ? Mirror::Wait::Briefly : Mirror::Wait::Uploads);
+  if (!shutdown_.is_preempted()) saver_.rely_on(nullptr);
+  saver_.wait_for_disk();
+  if (!shutdown_.is_preempted()) shutdown_.require_uploads();
 }
 
-void ManagerImpl::wait_for_disk() {
-  drain();
-  shutdown.stop_if_halted();
-  const std::optional<CheckpointId>& last = checkpointer.committer.parent();
-  if (checkpointer.claimed() && checkpointer.ranks.leads() && last && !start_ &&
-      !checkpointer.run.holds(*last)) {
-    checkpointer.run.check_claim();
-    fail<CheckpointError>("step {} has vanished from {}. Is its file system still mounted?",
-                          last->step, checkpointer.run.path().string());
-  }
-  if (checkpointer.ranks.several() && !shutdown.is_preempted() && checkpointer.dropped_last()) {
-    fail<CheckpointError>(
-        "step {} was not saved: an optimizer's state changed meanwhile. Pass overlap=\"none\".",
-        saved_step_);
-  }
+std::vector<int64_t> ManagerImpl::saved_steps() {
+  RankGroup alone(nullptr);
+  return steps_of(CheckpointFinder(shared_.run, shared_.store, alone).list());
 }
 
-void ManagerImpl::record(const PendingSave& pending, const Metrics& metrics) {
-  if (pending.attempt().id.step != pending.step) {
-    warn("the metrics of step {} were dropped: that save was retaken later.", pending.step);
-    return;
+void ManagerImpl::save_at_end() {
+  evaluation_.end(true);
+  // A loop that was left between its update and step() has still taken that step.
+  if (steps_.is_stepped() && points_.has_uncounted_step() && !points_.is_at_epoch_end() &&
+      !steps_.done()) {
+    steps_.move_to(steps_.current() + 1);
+    steps_.require_final_save();
   }
-  if (!checkpointer.claimed())
-    return checkpointer.record_without_claim(pending.attempt().id, metrics);
-  observer->recorded(pending.step, metrics);
-  checkpointer.committer.record(pending.attempt().id, metrics);
-  if (closed_) checkpointer.committer.drain();
-  throw_failure();
-  if (closed_ && !shutdown.is_preempted()) shutdown.require_mirrored(Mirror::Wait::Briefly);
+  points_.reach(Moment::Finish);
+  final_save_.save(/*prunes=*/true);
 }
 
-void ManagerImpl::throw_failure() {
-  if (!checkpointer.committer.has_failure()) return;
-  unsaved_ = true;
-  saved_step_ = -1;
-  checkpointer.committer.throw_failure();
+void ManagerImpl::close(bool finished) {
+  if (shutdown_.is_closed()) return;
+  // The watcher's handlers must outlast the wait, or a signal would cut the last save short.
+  const auto release = c10::make_scope_exit([&] {
+    if (shared_.mirror && !finished) shared_.mirror->stop();
+    shared_.watcher.reset();
+    evaluation_.clear_callbacks();
+    weights_.clear();
+  });
+  try {
+    try {
+      if (finished && !shutdown_.is_preempted()) save_at_end();
+    } catch (...) {
+      end_.abort();
+      throw;
+    }
+    finished ? end_.finish() : end_.abort();
+  } catch (...) {
+    finished = false;
+    observer().ended(false);
+    throw;
+  }
+  observer().ended(finished);
 }
 
 }  // namespace dlrt

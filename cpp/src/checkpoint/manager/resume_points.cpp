@@ -29,8 +29,14 @@ void append(Edits& edits, Edits more) {
 
 }  // namespace
 
-ResumePoints::ResumePoints(AsyncCheckpointer& checkpointer, WeightGuard& weights)
-    : checkpointer_(checkpointer), weights_(weights), at_start_(checkpointer.state) {}
+ResumePoints::ResumePoints(RunResources& shared, WeightGuard& weights)
+    : state_(shared.state),
+      ranks_(shared.ranks),
+      random_(shared.random),
+      start_(shared.start),
+      committer_(shared.committer),
+      weights_(weights),
+      at_start_(shared.state) {}
 
 void ResumePoints::restart(const Restored& restored) {
   open_.reset();
@@ -46,24 +52,24 @@ void ResumePoints::restart(const Restored& restored) {
 
   const ResumeNote& note = restored.found.note;
   const bool has_note = restored.is_whole && !note.says_nothing();
-  if (has_note) apply_edits(checkpointer_.state, note.at_restore);
-  checkpointer_.start.apply_settings(checkpointer_.ranks.leads());
+  if (has_note) apply_edits(state_, note.at_restore);
+  start_.apply_settings(ranks_.leads());
   if (has_note) {
-    owed_ = Owed{note, ScriptState(checkpointer_.state, ScriptState::Scope::All)};
-    apply_edits(checkpointer_.state, note.unless_evaluated);
+    owed_ = Owed{note, ScriptState(state_, ScriptState::Scope::All)};
+    apply_edits(state_, note.unless_evaluated);
   }
   if (!at_start_) return;
-  at_start_.emplace(checkpointer_.state);
+  at_start_.emplace(state_);
   leading_.reset();
 }
 
 ScriptState::Changes ResumePoints::changes_since(const ScriptState& before,
                                                  ScriptState::Scope scope) const {
-  return before.changes_to(ScriptState(checkpointer_.state, scope), checkpointer_.ranks.several());
+  return before.changes_to(ScriptState(state_, scope), ranks_.several());
 }
 
 ResumePoints::LazyChanges ResumePoints::changes_since_start(const ScriptState& start) const {
-  return {start, ScriptState(checkpointer_.state), checkpointer_.ranks.several()};
+  return {start, ScriptState(state_), ranks_.several()};
 }
 
 const ScriptState::Changes& ResumePoints::LazyChanges::get() const {
@@ -75,20 +81,19 @@ void ResumePoints::pay(const Owed& owed) const {
   const ResumeNote& note = owed.note;
   if (note.by_default.empty() && note.at_update.empty()) return;
   // Such as a learning rate that the script sets itself, and may now set by a new schedule.
-  const ScriptState now(checkpointer_.state);
-  const Places changed =
-      places_of(owed.restored.changes_to(now, checkpointer_.ranks.several()).edits);
+  const ScriptState now(state_);
+  const Places changed = places_of(owed.restored.changes_to(now, ranks_.several()).edits);
   Edits edits;
   Edits scripts_own;
   for (const Edit& edit : note.by_default)
     (lies_in(changed, edit) ? scripts_own : edits).push_back(edit);
   append(edits, note.at_update);
-  if (!checkpointer_.start.has_new_settings()) return apply_edits(checkpointer_.state, edits);
+  if (!start_.has_new_settings()) return apply_edits(state_, edits);
   // The note's values come of the old settings.
-  checkpointer_.start.undo_settings();
-  apply_edits(checkpointer_.state, edits);
-  checkpointer_.start.apply_settings(/*says=*/false);
-  apply_edits(checkpointer_.state, now.values_at(scripts_own));
+  start_.undo_settings();
+  apply_edits(state_, edits);
+  start_.apply_settings(/*says=*/false);
+  apply_edits(state_, now.values_at(scripts_own));
 }
 
 void ResumePoints::reach(Moment moment) {
@@ -127,24 +132,24 @@ void ResumePoints::note_epoch(const void* loader, EpochEvent event) {
   const auto trains = [](const auto& each) {
     return each.second->role() <= Stateful::Role::Optimizer;
   };
-  const bool would_see_training = moments_ > 0 || std::ranges::any_of(checkpointer_.state, trains);
+  const bool would_see_training = moments_ > 0 || std::ranges::any_of(state_, trains);
   if (start && start.mapped() == moments_ && would_see_training)
     return;  // Nothing was trained on it.
   reach(Moment::EpochEnd);
-  epoch_end_.emplace(Picture(checkpointer_.state), checkpointer_.random.state_dict());
+  epoch_end_.emplace(Picture(state_), random_.state_dict());
 }
 
 void ResumePoints::amend(Open& open, ResumeNote::Status status) {
   open.note.status = status;
   ++open.note.revision;
-  if (open.pending) checkpointer_.committer.annotate(open.pending->attempt().id, open.note);
+  if (open.pending) committer_.annotate(open.pending->attempt().id, open.note);
 }
 
 bool ResumePoints::kept_the_bulk(const Open& open, Moment moment) const {
   if (open.kind == Open::Kind::EvaluationOfOtherWeights) return weights_.replaced().empty();
   // With no word of updates, the next step's own have been made by now.
   if (moment == Moment::Step && !sees_updates_) return true;
-  return open.bulk && open.bulk->weights == BulkChecksum(checkpointer_.state).weights;
+  return open.bulk && open.bulk->weights == BulkChecksum(state_).weights;
 }
 
 /// Returns false if a forward pass may read something of which it is not known whether the script
@@ -192,8 +197,8 @@ void ResumePoints::settle(Open& open, Moment moment) {
   const bool evaluated = open.kind != Open::Kind::Step;
   // At a step that had no update, what has changed is mostly that step's own work.
   if (evaluated || moment != Moment::Step || (sees_updates_ && habits_.changes_after_step)) {
-    const ScriptState now(checkpointer_.state);
-    ScriptState::Changes changes = open.before.changes_to(now, checkpointer_.ranks.several());
+    const ScriptState now(state_);
+    ScriptState::Changes changes = open.before.changes_to(now, ranks_.several());
     if (moment == Moment::Update && !evaluated) {
       if (!trailing_) trailing_ = places_of(changes.edits);
       habits_.changes_after_step = habits_.changes_after_step || !changes.edits.empty();
@@ -260,14 +265,13 @@ void ResumePoints::follow_step(std::shared_ptr<PendingSave> pending, const Resum
   open_ = Open{.kind = Open::Kind::Step,
                .pending = std::move(pending),
                .note = note,
-               .before = ScriptState(checkpointer_.state),
+               .before = ScriptState(state_),
                .is_asked_for = is_asked_for,
                .is_unsure = !is_asked_for && is_unsure()};
 }
 
 bool ResumePoints::is_unsure() const {
-  return std::ranges::any_of(checkpointer_.state,
-                             [](const auto& each) { return each.second->is_unsure(); });
+  return std::ranges::any_of(state_, [](const auto& each) { return each.second->is_unsure(); });
 }
 
 void ResumePoints::rely_on_step(Reliance why) {
@@ -292,8 +296,8 @@ ResumePoints::Evaluation ResumePoints::plan_evaluation() {
   }
   if (epoch_end_) {
     // The script runs again from the end of the batch loop, so the state must be as it was there.
-    const Picture now(checkpointer_.state);
-    auto changes = now.state.changes_to(epoch_end_->first.state, checkpointer_.ranks.several());
+    const Picture now(state_);
+    auto changes = now.state.changes_to(epoch_end_->first.state, ranks_.several());
     if (changes.is_complete && now.bulk == epoch_end_->first.bulk) {
       plan.note.at_restore = std::move(changes.edits);
       plan.random_at_epoch_end = epoch_end_->second;
@@ -342,7 +346,7 @@ void ResumePoints::follow_evaluation(std::shared_ptr<PendingSave> pending, const
   open_ = Open{.kind = Open::Kind::Evaluation,
                .pending = std::move(pending),
                .note = plan.note,
-               .before = ScriptState(checkpointer_.state),
+               .before = ScriptState(state_),
                .is_before_step = plan.is_before_step};
 }
 
@@ -352,25 +356,24 @@ void ResumePoints::follow_callbacks(std::shared_ptr<PendingSave> pending, const 
   open_ = Open{.kind = Open::Kind::Callbacks,
                .pending = std::move(pending),
                .note = note,
-               .before = ScriptState(checkpointer_.state)};
+               .before = ScriptState(state_)};
 }
 
 void ResumePoints::enter_evaluation() {
   // The script evaluates at the top of its loop, and so is about to make these changes itself.
   if (owed_ && !open_)
-    apply_edits(checkpointer_.state,
-                owed_->restored.values_at(std::exchange(owed_->note.unless_evaluated, {})));
+    apply_edits(state_, owed_->restored.values_at(std::exchange(owed_->note.unless_evaluated, {})));
   at_entry_.reset();
   if (!open_ || open_->kind == Open::Kind::Step) return;
-  at_entry_.emplace(checkpointer_.state);
+  at_entry_.emplace(state_);
   open_->bulk = at_entry_->bulk;
 }
 
 void ResumePoints::leave_evaluation(const std::function<bool(bool)>& on_any_rank) {
   ScriptState::Changes changes;
   if (at_entry_) {
-    const Picture now(checkpointer_.state);
-    changes = at_entry_->state.changes_to(now.state, checkpointer_.ranks.several());
+    const Picture now(state_);
+    changes = at_entry_->state.changes_to(now.state, ranks_.several());
     changes.is_complete = changes.is_complete && now.bulk == at_entry_->bulk;
     at_entry_.reset();
   }

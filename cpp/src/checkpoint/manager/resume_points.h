@@ -5,8 +5,9 @@
 #include <set>
 
 #include "checkpoint/manager/async_checkpointer.h"
-#include "checkpoint/state/weight_guard.h"
+#include "checkpoint/restore/restore.h"
 #include "checkpoint/state/script_state.h"
+#include "checkpoint/state/weight_guard.h"
 
 namespace dlrt {
 
@@ -21,7 +22,7 @@ class ResumePoints {
  public:
   enum class Moment { Update, Step, EpochEnd, Finish };
 
-  ResumePoints(AsyncCheckpointer& checkpointer, WeightGuard& weights);
+  ResumePoints(RunResources& shared, WeightGuard& weights);
 
   /// A restore has loaded the state. It is given what the note has for it.
   void restart(const Restored& restored);
@@ -137,7 +138,11 @@ class ResumePoints {
   void amend(Open& open, ResumeNote::Status status);
   void note_miss();
 
-  AsyncCheckpointer& checkpointer_;
+  const State& state_;
+  const RankGroup& ranks_;
+  const RandomState& random_;
+  ScriptStart& start_;
+  Committer& committer_;
   WeightGuard& weights_;
   Habits habits_;
   std::optional<Open> open_;

@@ -7,42 +7,51 @@
 
 namespace dlrt {
 
+Shutdown::Shutdown(RunResources& shared, const RunClaim& claim, AsyncCheckpointer& checkpointer)
+    : watcher_(shared.watcher),
+      observer_(*shared.observer),
+      ranks_(shared.ranks),
+      run_(shared.run),
+      mirror_(shared.mirror.get()),
+      committer_(shared.committer),
+      claim_(claim),
+      checkpointer_(checkpointer) {}
+
 void Shutdown::drain() {
-  checkpointer_.fence();
-  checkpointer_.committer.drain();
-  checkpointer_.committer.throw_failure();
+  checkpointer_.drain();
+  committer_.throw_failure();
 }
 
 std::optional<std::string> Shutdown::await_mirror(Mirror::Wait how) {
-  if (!checkpointer_.mirror || !checkpointer_.claimed()) return std::nullopt;
-  return checkpointer_.mirror->await(checkpointer_.committer.parent(), how, watcher_.get());
+  if (mirror_ == nullptr || !claim_.claimed()) return std::nullopt;
+  return mirror_->await(committer_.parent(), how, watcher_.get());
 }
 
 void Shutdown::require_mirrored(Mirror::Wait how) {
   const std::optional<std::string> lack = await_mirror(how);
-  if (checkpointer_.mirror) checkpointer_.mirror->check_claim();
+  if (mirror_ != nullptr) mirror_->check_claim();
   if (lack)
     fail<CheckpointError>("{}\n  A job that restores from this disk tries the upload again.",
                           *lack);
 }
 
 void Shutdown::announce_status(const char* status, int64_t step) {
-  if (!checkpointer_.claimed()) return;
+  if (!claim_.claimed()) return;
   const auto write = [&] {
-    checkpointer_.committer.set_status(status, step);
+    committer_.set_status(status, step);
     drain();
     return "";
   };
-  checkpointer_.ranks.combine(
+  ranks_.combine(
       fmt::format("the status \"{}\"", status),
-      [&] { return checkpointer_.keeps_another_disk() ? write() : ""; },
+      [&] { return claim_.keeps_another_disk() ? write() : ""; },
       [&](const auto&) { return write(); });
 }
 
 std::string Shutdown::combine(const std::string& purpose, const RankGroup::Work& work,
                               const ControlGroup::Combine& combine) {
   try {
-    return checkpointer_.ranks.combine(purpose, work, combine);
+    return ranks_.combine(purpose, work, combine);
   } catch (const Halted&) {
     throw_preempted();
   }
@@ -65,13 +74,12 @@ void Shutdown::stop(int64_t step) {
 void Shutdown::halt(int64_t step) {
   await_mirror_at_notice();
   drill_link::stopped();
-  if (checkpointer_.ranks.halt() && checkpointer_.claimed())
-    checkpointer_.committer.set_status("preempted", step);
+  if (ranks_.halt() && claim_.claimed()) committer_.set_status("preempted", step);
   throw_preempted();
 }
 
 void Shutdown::stop_if_halted() {
-  if (checkpointer_.ranks.halted() && !(closed_ && preempted_)) throw_preempted();
+  if (ranks_.halted() && !(closed_ && preempted_)) throw_preempted();
 }
 
 void Shutdown::throw_preempted() {
@@ -79,22 +87,22 @@ void Shutdown::throw_preempted() {
   drain();
   const bool is_news = !std::exchange(preempted_, true);
   await_mirror_at_notice();
-  if (checkpointer_.mirror) checkpointer_.mirror->stop();
+  if (mirror_ != nullptr) mirror_->stop();
   stop_mark::set();
   has_stopped_early = true;
-  const CheckpointId last = checkpointer_.committer.parent().value_or(CheckpointId{});
+  const CheckpointId last = committer_.parent().value_or(CheckpointId{});
   std::string message =
       lack_ ? fmt::format("stopped on a notice, and {}", *lack_)
             : fmt::format("stopped on a notice; step {} is saved in {}{}", last.step,
-                          checkpointer_.run.path().string(),
-                          checkpointer_.mirror ? " and in " + checkpointer_.store()->location : "");
-  if (const auto note = checkpointer_.ranks.leads() ? checkpointer_.run.read_note(last) : nullptr;
+                          run_.path().string(),
+                          mirror_ != nullptr ? " and in " + mirror_->location() : "");
+  if (const auto note = ranks_.leads() ? run_.read_note(last) : nullptr;
       note && !note->is_ready()) {
     message +=
         ". A resume starts from an earlier step, so that this one's evaluation runs again; "
         "with checkpoints.every() it would not have to";
   }
-  if (is_news && checkpointer_.ranks.leads()) send_log(message);
+  if (is_news && ranks_.leads()) send_log(message);
   throw Preempted(message);
 }
 

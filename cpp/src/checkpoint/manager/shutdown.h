@@ -8,18 +8,20 @@ namespace dlrt {
 /// `Preempted`.
 class Shutdown {
  public:
-  Shutdown(AsyncCheckpointer& checkpointer, RunObserver& observer,
-           std::shared_ptr<StopSignal> watcher)
-      : checkpointer_(checkpointer), observer_(observer), watcher_(std::move(watcher)) {}
+  Shutdown(RunResources& shared, const RunClaim& claim, AsyncCheckpointer& checkpointer);
 
   bool is_preempted() const { return preempted_; }
-  /// From now on, a stop is not thrown a second time.
+  /// From now on, nothing is saved, and a stop is not thrown a second time.
   void close() { closed_ = true; }
-  void release_watcher() { watcher_.reset(); }
+  bool is_closed() const { return closed_; }
 
   /// Returns a sentence if the mirror then lacks the last commit.
   std::optional<std::string> await_mirror(Mirror::Wait how);
   void require_mirrored(Mirror::Wait how);
+  /// The same for all uploads so far. Once closed, it does not wait through an outage.
+  void require_uploads() {
+    require_mirrored(closed_ ? Mirror::Wait::Briefly : Mirror::Wait::Uploads);
+  }
   /// No rank goes on until it is written, since a launcher ends the others once one has left.
   void announce_status(const char* status, int64_t step);
 
@@ -41,9 +43,15 @@ class Shutdown {
   void await_mirror_at_notice();
   [[noreturn]] void throw_preempted();
 
-  AsyncCheckpointer& checkpointer_;
+  const std::shared_ptr<StopSignal>& watcher_;
   RunObserver& observer_;
-  std::shared_ptr<StopSignal> watcher_;
+  RankGroup& ranks_;
+  const RunDirectory& run_;
+  Mirror* mirror_;
+  Committer& committer_;
+  const RunClaim& claim_;
+  AsyncCheckpointer& checkpointer_;
+
   std::optional<std::string> lack_;  ///< What the mirror lacked at a notice.
   bool awaited_at_notice_ = false;
   bool preempted_ = false;

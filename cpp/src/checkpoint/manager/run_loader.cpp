@@ -1,0 +1,88 @@
+#include "checkpoint/manager/run_loader.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "checkpoint/mirror/stranded_uploads.h"
+#include "checkpoint/run/foreign_files.h"
+#include "storage/scratch.h"
+#include "support/report.h"
+
+namespace dlrt {
+
+RunLoader::RunLoader(RunResources& shared, RunClaim& claim, ResumePoints& points)
+    : state_(shared.state),
+      retention_(shared.retention),
+      ranks_(shared.ranks),
+      random_(shared.random),
+      start_(shared.start),
+      run_(shared.run),
+      staging_(shared.staging),
+      store_(shared.store),
+      committer_(shared.committer),
+      claim_(claim),
+      points_(points) {}
+
+RestoreTarget RunLoader::target(bool is_first) {
+  return {state_, random_,           start_,  retention_, staging_, ranks_,
+          store_, claim_.topology(), is_first};
+}
+
+Restored RunLoader::restore(const RestoreOptions& options) {
+  is_loading_ = true;
+  const auto end = c10::make_scope_exit([&] {
+    is_loading_ = false;
+    staging_.trim();
+  });
+  if (claim_.topology().count > 1 && !claim_.claimed())
+    upload_stranded(*store_, run_, ranks_, claim_.topology());
+  if (claim_.is_new_job()) start_.note();
+  start_.forget_comparisons();
+  Restored restored = restore_run(run_, target(claim_.is_new_job()), options);
+  committer_.set_parent(restored.found.id, restored.own);
+  claim_.note_restore(restored.found);
+  points_.restart(restored);
+  return restored;
+}
+
+int64_t RunLoader::load_only(const RestoreOptions& options) {
+  is_loading_ = true;
+  const auto end = c10::make_scope_exit([&] {
+    is_loading_ = false;
+    staging_.trim();
+  });
+  start_.forget_comparisons();
+  Restored restored;
+  if (options.source) {
+    restore_source(run_, target(false), options, restored);
+  } else {
+    restored = restore_run(run_, target(false), options);
+  }
+  start_.apply_settings(ranks_.leads());
+  return restored.step;
+}
+
+std::string RunLoader::check_fresh_start() {
+  const std::string foreign = ranks_.decide("restore()", [&]() -> std::string {
+    FileSystem& disk = run_.disk();
+    std::vector<Path> places{run_.path()};
+    if (store_ != nullptr && !is_url(store_->location)) places.emplace_back(store_->location);
+    for (Path place : places) {
+      while (!disk.exists(place) && place.has_relative_path()) place = place.parent_path();
+      require_rename(disk, place);
+    }
+    if (run_.newest_generation() > 0) return "";
+    return find_foreign_checkpoint(disk, run_.path()).value_or(Path());
+  });
+  if (ranks_.leads())
+    log_info("starting from step 0: {} has no checkpoint to resume from", run_.path().string());
+  if (foreign.empty()) return "";
+  std::string refusal = fmt::format(
+      "{} is not dlrt's, so this run would start from step 0. To continue from it, pass it to "
+      "restore(source=...), "
+      "or load it yourself and call save(its step). To start afresh beside it, call save(0).",
+      foreign);
+  if (ranks_.leads()) send_warning(refusal);
+  return refusal;
+}
+
+}  // namespace dlrt
