@@ -30,7 +30,9 @@ double share_higher(const std::vector<double>& first, const std::vector<double>&
 std::vector<double> rounds_of(const std::string& name, const Json& measure) {
   std::vector<double> rounds = measure.at("rounds");
   require(!rounds.empty() && std::ranges::min(rounds) > 0,
-          "\"{}\" has no rounds above 0. Take the baseline again.", name);
+          "the measurement \"{}\" is empty or has a value that is not positive. Take the baseline "
+          "again.",
+          name);
   return rounds;
 }
 

@@ -15,7 +15,8 @@ void require_within(const Tree& tree, const fs::path& path) {
   const fs::path root = fs::canonical(tree.root);
   const fs::path target = fs::weakly_canonical(tree.at(path));
   require(std::ranges::mismatch(root, target).in1 == root.end(),
-          "{} leads out of {} through a link. Nothing was changed.", path.string(), root.string());
+          "cannot change {}: a symbolic link makes it point outside {}. Nothing was changed.",
+          path.string(), root.string());
 }
 
 /// Null if there is no such file.
@@ -24,7 +25,9 @@ Json own_text(const Tree& tree, const std::string& path) {
   if (!tree.has(path)) return {};
   std::string text = tree.read(path) + "\n";
   require(text.starts_with(tuning_signature),
-          "{} is not dlrt's. Nothing was changed; move it away.", tree.at(path).string());
+          "cannot change {}: dlrt did not write this file. Nothing was changed. Move the file away "
+          "and try again.",
+          tree.at(path).string());
   return text;
 }
 
@@ -132,7 +135,8 @@ void forget(const Tree& tree, const Json& record) {
 }  // namespace
 
 Json tune(const Tree& tree, const std::string& action) {
-  require(tree.has("/etc"), "{} has no etc, so it is no system's tree. Check --root.",
+  require(tree.has("/etc"),
+          "{} does not look like a root file system: it has no etc directory. Check --root.",
           tree.root.string());
   const Json record = read_record(tree);
   Json changes = action == "revert" ? changes_to_revert(tree, record) : changes_to_apply(tree);
@@ -142,7 +146,7 @@ Json tune(const Tree& tree, const std::string& action) {
     make(tree, changes);
     if (action == "revert") forget(tree, record);
   } catch (const std::runtime_error& error) {
-    fail("{}. If that is for lack of rights, run: sudo \"$(command -v dlrt)\" tune --{}",
+    fail("{}. If this is a permission error, run: sudo \"$(command -v dlrt)\" tune --{}",
          error.what(), action);
   }
   return changes;

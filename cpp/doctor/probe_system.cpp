@@ -81,10 +81,12 @@ void probe_process(const Tree& tree, int64_t pid, Json& facts) {
   const auto files = tree.limit(name, "Max open files");
   if (!files) {
     fail<std::invalid_argument>(
-        "there is no process {}. Find the trainer's with `pgrep -a python`.", pid);
+        "there is no process {}. Find the training process's PID with `pgrep -a python`.", pid);
   }
   const size_t open = tree.list(folder / "fd").size();
-  require(open > 0, "the files of process {} cannot be listed. Run this as its user, or with sudo.",
+  require(open > 0,
+          "cannot list the open files of process {}. Run this command as the user who owns the "
+          "process, or with sudo.",
           pid);
   size_t children = 0;
   for (const fs::path& thread : tree.list(folder / "task"))

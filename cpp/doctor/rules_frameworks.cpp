@@ -13,16 +13,16 @@ std::string activation_of(const Facts& environment) {
 void judge_tensorflow(const Facts& host, const std::string& python, Findings& findings) {
   const Facts tensorflow = host["tensorflow"];
   if (tensorflow["error"].known()) {
-    findings.warning("tensorflow-import",
-                     "TensorFlow cannot be imported: " + tensorflow["error"].text(),
-                     "It is installed here, so something may need it.",
-                     python + " -m pip install --force-reinstall tensorflow");
+    findings.warning(
+        "tensorflow-import", "TensorFlow cannot be imported: " + tensorflow["error"].text(),
+        "TensorFlow is installed in this environment, so other packages may depend on it.",
+        python + " -m pip install --force-reinstall tensorflow");
   }
   if (!tensorflow["version"].known()) return;
   const std::string version = tensorflow["version"].text();
   if (host["gpu"]["driver"].known() && tensorflow["gpus"].count() == 0) {
     findings.warning("tensorflow-no-gpu", fmt::format("TensorFlow {} sees no GPU.", version),
-                     "It will train on the CPU, and not say so.",
+                     "TensorFlow will silently train on the CPU.",
                      python + " -m pip install 'tensorflow[and-cuda]'");
   }
   findings.note("tensorflow-switches",
@@ -30,8 +30,8 @@ void judge_tensorflow(const Facts& host, const std::string& python, Findings& fi
                             "auto-clustering is {}.",
                             version, tensorflow["gpus"].count(), tensorflow["policy"].text(),
                             tensorflow["xla"].holds() ? "on" : "off"),
-                "On a GPU, keras.mixed_precision.set_global_policy(\"mixed_float16\") and XLA each "
-                "often make it faster.",
+                "On a GPU, keras.mixed_precision.set_global_policy(\"mixed_float16\") and XLA can "
+                "each speed up training.",
                 tensorflow["xla"].holds() ? "" : "export TF_XLA_FLAGS=--tf_xla_auto_jit=2");
 }
 
@@ -65,7 +65,7 @@ void judge_frameworks(const Facts& host, Findings& findings) {
   } else if (const Facts broken = host["dlrt"]["error"]; broken.known()) {
     findings.failure(
         "dlrt-import", "dlrt cannot be imported: " + broken.text(),
-        "Its library is built against one minor version of torch, and the system's libraries.",
+        "dlrt must be rebuilt when torch's minor version or the system libraries change.",
         host["dlrt"]["rebuild"].text());
   }
   judge_tensorflow(host, python, findings);

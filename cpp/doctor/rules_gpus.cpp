@@ -89,10 +89,10 @@ void judge_absent_driver(const Facts& host, Findings& findings) {
       gpu["count"].count() > 0 ? fmt::format("This host has {} GPU(s)", gpu["count"].count())
                                : "This is a " + host["instance_type"].text());
   constexpr const char* why =
-      "No program can use the GPU, and many fall back to the CPU in silence.";
+      "No program can use the GPU, and many fall back to the CPU without a warning.";
   if (gpu["nouveau"].holds()) {
     findings.failure(
-        "gpu-nouveau", seen + ": nouveau has the GPU.", why,
+        "gpu-nouveau", seen + ": the open-source nouveau driver is using the GPU.", why,
         fmt::format("echo 'blacklist nouveau' | sudo tee /etc/modprobe.d/nouveau.conf && sudo {} "
                     "&& sudo reboot",
                     host["family"].text() == "debian" ? "update-initramfs -u" : "dracut --force"));
@@ -101,7 +101,8 @@ void judge_absent_driver(const Facts& host, Findings& findings) {
   } else if (std::ranges::count(kernels, kernel) == 0) {
     findings.failure(
         "gpu-module-stale",
-        fmt::format("{}: it was built for {}, and the kernel is {}.", seen, kernels.back(), kernel),
+        fmt::format("{}: it was built for {}, but the running kernel is {}.", seen, kernels.back(),
+                    kernel),
         why,
         fmt::format("sudo {}-$(uname -r) && sudo dkms autoinstall && sudo modprobe nvidia",
                     host["family"].text() == "debian" ? "apt-get install -y linux-headers"
@@ -143,8 +144,8 @@ bool judge_torch_build(const Facts& host, Findings& findings) {
         return runs_on(each, capability);
       })) {
     findings.failure("gpu-architecture",
-                     fmt::format("The GPU is sm_{}, and torch {} has kernels for {}.", capability,
-                                 version, fmt::join(architectures, ", ")),
+                     fmt::format("The GPU is sm_{}, but torch {} only has kernels for {}.",
+                                 capability, version, fmt::join(architectures, ", ")),
                      "The first operation will fail with \"no kernel image is available\".",
                      install_torch(host, build_for(host)));
     return true;
@@ -157,7 +158,8 @@ bool judge_torch_build(const Facts& host, Findings& findings) {
   if (!driver.known() || major_of(driver) >= needed) return false;
   findings.failure(
       "gpu-driver-old",
-      fmt::format("The driver is {}, and torch {} is built for CUDA {}, which needs {} or later.",
+      fmt::format("The NVIDIA driver is version {}, but torch {} is built for CUDA {}, which needs "
+                  "driver {} or later.",
                   driver.text(), version, torch["cuda"].text(), needed),
       "torch will see no GPU. Upgrade the driver, or install a torch for an older CUDA.",
       major_of(driver) >= 525 ? install_torch(host, build_for(host)) : install_driver(host));
@@ -172,8 +174,8 @@ void judge_gpus(const Facts& host, Findings& findings) {
   if (const int64_t capability = capability_of(host); capability > 0 && capability < 80) {
     findings.note(
         "gpu-no-bf16", fmt::format("The GPU is sm_{}, which has no native bf16.", capability),
-        "torch.cuda.is_bf16_supported() says yes all the same, and bf16 is then emulated, slowly. "
-        "Use fp16 with loss scaling, which dlrt.MixedPrecision picks by itself.");
+        "torch.cuda.is_bf16_supported() still returns True, but bf16 is emulated and slow. Use "
+        "fp16 with loss scaling, which is dlrt.MixedPrecision's default on this GPU.");
   }
 
   bool is_explained = host["torch"]["gpus"].items().empty();
@@ -181,16 +183,16 @@ void judge_gpus(const Facts& host, Findings& findings) {
     judge_absent_driver(host, findings);
   } else if (is_explained && host["container"].holds() && !gpu["has_device_files"].holds()) {
     findings.failure("gpu-not-passed",
-                     "The host has a GPU and its driver, and this container has no /dev/nvidiactl.",
-                     "Nothing in here can use the GPU.", "docker run --gpus all ...");
+                     "The host has a GPU and its driver, but this container has no /dev/nvidiactl.",
+                     "Programs in this container cannot use the GPU.", "docker run --gpus all ...");
   } else if (is_explained && gpu["library"].known() && !gpu["library_is_compatible"].holds() &&
              gpu["library"].text() != gpu["driver"].text()) {
-    findings.failure("gpu-driver-mismatch",
-                     fmt::format("The loaded module is {}, and libcuda is {}.",
-                                 gpu["driver"].text(), gpu["library"].text()),
-                     "An upgrade has replaced the driver's files under the running module, so CUDA "
-                     "cannot start.",
-                     "sudo reboot");
+    findings.failure(
+        "gpu-driver-mismatch",
+        fmt::format("The loaded NVIDIA kernel module is version {}, but libcuda is version {}.",
+                    gpu["driver"].text(), gpu["library"].text()),
+        "The driver was upgraded while the old kernel module was loaded, so CUDA cannot start.",
+        "sudo reboot");
   } else {
     is_explained = false;
   }
@@ -206,7 +208,7 @@ void judge_gpus(const Facts& host, Findings& findings) {
   } else {
     findings.failure(
         "gpu-unusable",
-        "The driver is loaded, and torch sees no GPU. " + host["torch"]["cuda_error"].text(),
+        "The driver is loaded, but torch sees no GPU. " + host["torch"]["cuda_error"].text(),
         "On a host with NVSwitch, such as a p4d or a p5, CUDA does not start until the fabric "
         "manager runs.",
         "nvidia-smi; sudo systemctl restart nvidia-fabricmanager");

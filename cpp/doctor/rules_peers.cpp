@@ -38,7 +38,8 @@ void judge_links(const Facts& job, Findings& findings) {
       seen += fmt::format(" {} more links fail too.", links.size() - most_links);
     if (is_master) {
       findings.warning("peers-master-port", seen,
-                       "The job cannot start if that node is ever the master.", opening(from, to));
+                       "The job cannot start if that node is chosen as the master (rank 0).",
+                       opening(from, to));
     } else {
       findings.failure("peers-ephemeral-port", seen,
                        "NCCL and Gloo listen on ports that the kernel picks, so the first "
@@ -64,14 +65,15 @@ void judge_versions(const Facts& job, Findings& findings) {
     std::vector<std::string> cases;
     cases.reserve(first_with.size());
     for (const auto& [version, node] : first_with)
-      cases.push_back(fmt::format("{} on {}", version.empty() ? "absent" : version, node));
+      cases.push_back(fmt::format("{} on {}", version.empty() ? "not installed" : version, node));
     const std::string seen = fmt::format("{} is {}.", title, fmt::join(cases, ", and "));
     constexpr const char* fix = "Launch every node from the same image.";
     std::string_view(title) == "NCCL"
         ? findings.failure("peers-versions", seen,
                            "Different versions of NCCL cannot talk to each other.", fix)
         : findings.warning("peers-versions", seen,
-                           "The ranks may compute different bits, or fail in different ways.", fix);
+                           "The ranks may compute different results, or fail in different ways.",
+                           fix);
   }
 }
 
@@ -82,15 +84,17 @@ void judge_peers(const Facts& job, Findings& findings) {
   judge_versions(job, findings);
   const std::vector<Facts> nodes = job["nodes"].items();
   if (job["start_error"].known()) {
-    findings.failure("peers-start", "The ranks cannot start together: " + job["start_error"].text(),
-                     "dlrt.init() would fail in the same way. If a rank was started and did not "
-                     "come, it cannot reach the master port.",
+    findings.failure("peers-start",
+                     "The ranks could not connect to each other: " + job["start_error"].text(),
+                     "dlrt.init() would fail in the same way. If a rank was started but did not "
+                     "join, it probably cannot reach the master port.",
                      opening(nodes.at(0), nodes.at(0)));
   } else if (job["sum_error"].known()) {
-    findings.failure("peers-all-reduce", "An all-reduce fails: " + job["sum_error"].text(),
-                     "Every port was open, so the cause is in the backend. EFA also needs the "
-                     "security group's outbound rule to itself.",
-                     "Run this again with NCCL_DEBUG=INFO, and run dlrt doctor on each node.");
+    findings.failure(
+        "peers-all-reduce", "A test all-reduce failed: " + job["sum_error"].text(),
+        "All ports are reachable, so the problem is in the communication backend. With EFA, the "
+        "security group also needs an outbound rule that allows all traffic to itself.",
+        "Run this again with NCCL_DEBUG=INFO, and run dlrt doctor on each node.");
   } else if (job["backend"].known()) {
     findings.note(
         "peers",

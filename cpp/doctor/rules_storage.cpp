@@ -18,13 +18,13 @@ void judge_storage(const Facts& host, Findings& findings) {
                     "disk, with this as the mirror.");
     } else if (kind == "a mounted bucket") {
       findings.warning("storage-bucket", seen,
-                       "It cannot rename a directory atomically, which a commit needs. Save "
-                       "locally, with the bucket as the mirror.",
+                       "A mounted bucket cannot rename a directory atomically, which committing a "
+                       "checkpoint needs. Save to a local disk, and use the bucket as the mirror.",
                        mirror);
     } else if (kind == "EBS" && !is_spot) {
       findings.note("storage-ebs", seen,
-                    "Checkpoints there outlive a stop. A root volume is by default deleted when "
-                    "the instance is terminated.",
+                    "Checkpoints there survive stopping the instance. By default, a root volume is "
+                    "deleted when the instance is terminated.",
                     mirror);
     } else if (kind == "a local disk" && !is_spot) {
       findings.note("storage-local", seen,
@@ -43,13 +43,13 @@ void judge_storage(const Facts& host, Findings& findings) {
 
     if (place["free_bytes"].count(no_limit) < int64_t{10} << 30) {
       findings.warning("storage-space", fmt::format("{} has only {} free.", path, free),
-                       "A run keeps three checkpoints and writes a fourth, each of 12 bytes a "
-                       "parameter with AdamW.",
+                       "By default a run keeps three checkpoints while it writes a fourth. With "
+                       "AdamW, each takes 12 bytes per parameter.",
                        fmt::format("df -h; du -xh --max-depth=1 {}", shell_word(path)));
     }
     if (!place["writable"].holds()) {
       findings.warning("storage-read-only", fmt::format("{} cannot be written by this user.", path),
-                       "That will do for a dataset, and not for checkpoints.",
+                       "You can read a dataset from it, but you cannot save checkpoints there.",
                        fmt::format("sudo install -d -o \"$USER\" {}", shell_word(path)));
     }
   }

@@ -11,18 +11,29 @@ from _dlrt_tools.findings import show
 
 
 def add_command(commands: Commands) -> None:
-    summary = "check this host for what breaks or slows training; it changes nothing"
+    summary = "check this host for problems that break or slow training; changes nothing"
     command = commands.add_parser("doctor", help=summary, description=summary)
     command.add_argument(
-        "paths", nargs="*", type=Path, metavar="PATH", help="for checkpoints or data; default: ."
+        "paths",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        help="checkpoint or data directories to check (default: .)",
     )
-    command.add_argument("--json", action="store_true", help="print the facts and the findings")
+    command.add_argument(
+        "--json", action="store_true", help="print the host's details and the findings as JSON"
+    )
     command.add_argument("--pid", type=at_least(1), help="also check this running process")
     command.add_argument(
-        "--peers", action="store_true", help="under a launcher: check the network between the nodes"
+        "--peers",
+        action="store_true",
+        help="check the network between nodes; run this under a launcher such as torchrun",
     )
     command.add_argument(
-        "--timeout", type=seconds, default=60, help="for the peers to come; default: 60"
+        "--timeout",
+        type=seconds,
+        default=60,
+        help="seconds to wait for the other ranks with --peers (default: 60)",
     )
     command.set_defaults(main=_doctor)
 
@@ -30,7 +41,10 @@ def add_command(commands: Commands) -> None:
 def _doctor(args: argparse.Namespace) -> int:
     if args.peers:
         if args.paths or args.pid:
-            raise Refusal("--peers takes no PATH or --pid. Run the doctor on each node for those.")
+            raise Refusal(
+                "--peers cannot be combined with PATH or --pid. To check those, run dlrt doctor "
+                "on each node."
+            )
         try:
             from dlrt._peers import check_peers
         except ImportError as error:

@@ -110,8 +110,8 @@ def probe_apart() -> dict[str, Any]:
 
 def _cause_of_death(code: int) -> str:
     if code == -signal.SIGALRM:
-        return f"it had not finished after {_PATIENCE} s."
-    return f"Python died of it ({signal.strsignal(-code) if code < 0 else f'code {code}'})."
+        return f"the import had not finished after {_PATIENCE} s."
+    return f"the import crashed Python ({signal.strsignal(-code) if code < 0 else f'code {code}'})."
 
 
 def report(names: list[str]) -> None:

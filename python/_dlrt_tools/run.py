@@ -26,7 +26,7 @@ class Ending(NamedTuple):
 
 
 def add_command(commands: Commands) -> None:
-    summary = "run a command, and exit with 75 if it was preempted, through a launcher too"
+    summary = "run a command, and exit with code 75 if it was preempted, even under a launcher"
     command = commands.add_parser(
         "run", usage="%(prog)s -- COMMAND...", help=summary, description=summary
     )
@@ -63,7 +63,11 @@ def supervise(command: Sequence[str], should_stop: Callable[[], bool], **options
                 command, env=os.environ | {"DLRT_STOP_MARK": str(mark)}, **options
             )
         except (OSError, UnicodeError) as error:
-            why = error.strerror if isinstance(error, OSError) else "a word of it is not valid text"
+            why = (
+                error.strerror
+                if isinstance(error, OSError)
+                else "one of its arguments is not valid text"
+            )
             raise Refusal(
                 f"cannot start {program_name(command)}: {why}. Check its name and the PATH."
             ) from None

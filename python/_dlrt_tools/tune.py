@@ -9,15 +9,22 @@ from _dlrt_tools.arguments import Commands, directory
 
 
 def add_command(commands: Commands) -> None:
-    summary = "show the limits that training needs raised; it never lowers one"
+    summary = "show or raise the system limits that training needs; never lowers a limit"
     command = commands.add_parser("tune", help=summary, description=summary)
     choice = command.add_mutually_exclusive_group()
-    for action, text in (("apply", "make the changes, as root"), ("revert", "undo them")):
+    for action, text in (
+        ("apply", "make the changes (needs root)"),
+        ("revert", "undo the changes that --apply made"),
+    ):
         choice.add_argument(
             f"--{action}", dest="action", action="store_const", const=action, help=text
         )
     command.add_argument(
-        "--root", type=directory, default="/", metavar="DIR", help="an image's tree"
+        "--root",
+        type=directory,
+        default="/",
+        metavar="DIR",
+        help="the root file system to change, such as a mounted image (default: /)",
     )
     command.set_defaults(main=_tune, action="show")
 
@@ -40,6 +47,7 @@ def _tune(args: argparse.Namespace) -> int:
         print("Nothing was changed. To make these changes, run this as root with --apply.")
     else:
         print(
-            "The limits hold from the next login, and for services after: systemctl daemon-reexec"
+            "The new limits apply from the next login. To apply them to services, run: systemctl "
+            "daemon-reexec"
         )
     return 0

@@ -52,11 +52,17 @@ class MixedPrecision(Native):
         if not isinstance(model, nn.Module) or not all(
             hasattr(each, "param_groups") for each in optimizers
         ):
-            raise TypeError("MixedPrecision takes a module, then an optimizer or a list of them")
+            raise TypeError(
+                "MixedPrecision takes an nn.Module as its first argument, and an optimizer or a "
+                "list of optimizers as its second"
+            )
         if not isinstance(dtype, torch.dtype | None):
-            raise TypeError(f"dtype must be like torch.bfloat16, not {dtype!r}")
+            raise TypeError(f"dtype must be a torch.dtype such as torch.bfloat16, not {dtype!r}")
         if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in schedulers):
-            raise ValueError("ReduceLROnPlateau needs a metric: step it yourself, after evaluating")
+            raise ValueError(
+                "ReduceLROnPlateau needs a metric, so MixedPrecision cannot step it. Leave it out "
+                "of scheduler=, and step it yourself after evaluating."
+            )
         norms = [m for m in model.modules() if getattr(m, "running_var", None) is not None]
 
         def advance() -> None:

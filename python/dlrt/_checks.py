@@ -19,7 +19,7 @@ def as_int(name: str, value: Any) -> int | None:
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {value!r}") from None
     if not -(2**63) <= result < 2**63:
-        raise ValueError(f"{name} must fit in 64 bits, and is {result}")
+        raise ValueError(f"{name} must fit in 64 bits, but is {result}")
     return result
 
 
@@ -36,5 +36,5 @@ def as_float(name: str, value: Any) -> float | None:
     except (RuntimeError, ValueError):
         number = None
     if not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} must be one number, not {value!r}")
+        raise TypeError(f"{name} must be a single number, not {value!r}")
     return float(number)

@@ -14,7 +14,7 @@ def check_torch() -> None:
     found = ".".join(torch.__version__.split(".")[:2])
     if found != built:
         raise ImportError(
-            f"this dlrt was built for torch {built}, and torch {torch.__version__} is installed. "
-            f"Build it again, which leaves torch as it is:\n  {rebuild_command()}",
+            f"this dlrt was built for torch {built}, but torch {torch.__version__} is installed. "
+            f"Rebuild dlrt with this command, which does not change torch:\n  {rebuild_command()}",
             name="dlrt",
         )

@@ -21,10 +21,16 @@ def keep_fp32(module: _Module) -> _Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"keep_fp32 takes a module, not a {type(module).__name__}")
     if type(module).forward is nn.Module.forward:
-        raise TypeError(f"a {type(module).__name__} is never called. Pass each module in it.")
+        raise TypeError(
+            f"a {type(module).__name__} has no forward(), so keep_fp32 would have no effect. Pass "
+            "each module in it instead."
+        )
     for name, parameter in module.named_parameters():
         if parameter.dtype in _LOWER:
-            raise ValueError(f"{name} is in {parameter.dtype}. Call module.float() first.")
+            raise ValueError(
+                f"keep_fp32 needs fp32 parameters, but {name} is {parameter.dtype}. Call "
+                "module.float() first."
+            )
     # Unlike a closure, a partial follows the module into a copy or a pickle.
     module.forward = functools.partial(_in_fp32, module.forward)
     return module

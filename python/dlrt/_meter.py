@@ -28,7 +28,10 @@ class Meter:
         progress: bool = True,
     ) -> None:
         if not isinstance(loader, DataLoader | None):
-            raise TypeError("loader must be a dlrt.DataLoader. With another, record(samples=).")
+            raise TypeError(
+                "loader must be a dlrt.DataLoader. With any other loader, leave it out and call "
+                "meter.record(samples=n)."
+            )
         if "://" in os.fspath(directory):
             raise ValueError(f"{directory} is a URL. Pass the run's local directory.")
         self._native = _C.Meter(

@@ -16,9 +16,11 @@ def pack(folder: Path, out: Path, shard_bytes: int, skip: bool) -> None:
     """Samples keep the folder's order and bytes, so the shards give the very same batches."""
     out = out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FileExistsError(f"{out} is not an empty folder. Name a new one.")
+        raise FileExistsError(f"{out} is not an empty folder. Choose a new or empty one.")
     if out.is_relative_to(folder):
-        raise ValueError(f"{out} would be taken for a class of {folder}. Put it somewhere else.")
+        raise ValueError(
+            f"{out} is inside {folder}, so it would be mistaken for a class. Put it somewhere else."
+        )
     images = ImageFolder(folder, on_error="skip" if skip else "raise")
     out.mkdir(parents=True, exist_ok=True)
     # Shards get their place only when all are whole, so that a pattern never finds some of them.

@@ -101,7 +101,7 @@ def settle_buckets(models: Iterable[nn.Module]) -> None:
             advice = "Pass find_unused_parameters=True to DistributedDataParallel."
     if advice and dist.get_rank() == 0:
         warnings.warn(
-            "dlrt cannot fix the order in which DDP sums gradients, so on three ranks or more a "
-            f"resumed run may differ in its last bits. {advice}",
+            "dlrt cannot control the order in which DDP sums gradients, so on three ranks or more "
+            f"a resumed run may differ in its last bits. {advice}",
             stacklevel=3,
         )

@@ -75,7 +75,10 @@ def init(
     _has_run_init = True
     if _membership is not None:
         if backend is not None and backend not in dist.get_backend_config():
-            raise ValueError(f"the default group exists already, and is not on {backend}")
+            raise ValueError(
+                f"the default process group already exists and does not use {backend}. Leave out "
+                "backend=, or let dlrt.init() create the group."
+            )
         return World(*_C.take_over())
 
     fields, chosen, host, port, prefix = _C.start_job(backend, seconds, bool(deterministic))
@@ -142,9 +145,9 @@ def has_peers(distributed: bool | None, kind: str, identity: bytes = b"") -> boo
         distributed = answer == "True"
         if answer is None:
             warnings.warn(
-                f"not every rank made a {kind} within {_ROLL_CALL_SECONDS:g} s, so this one acts "
-                "alone. If it should, pass distributed=False. If not, pass distributed=True or "
-                "call dlrt.init().",
+                f"not every rank created a {kind} within {_ROLL_CALL_SECONDS:g} s, so this one "
+                "works alone. Pass distributed=False if only this rank uses it. If every rank "
+                "creates one, pass distributed=True or call dlrt.init() first.",
                 stacklevel=3,
             )
             return False

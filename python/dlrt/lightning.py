@@ -116,7 +116,10 @@ class SpotCallback(Callback):
     def _folder(self, trainer: Trainer) -> Path:
         directory = os.fspath(self._directory or trainer.default_root_dir)
         if "://" in directory:
-            raise ValueError(f"{directory} is a URL. Give SpotCallback a directory, as on EFS.")
+            raise ValueError(
+                f"{directory} is a URL. Give SpotCallback a local or mounted directory, such as "
+                "one on EFS."
+            )
         return Path(directory).expanduser()
 
     def _saved(self, trainer: Trainer) -> dict[int, Path]:

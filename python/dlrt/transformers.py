@@ -68,7 +68,7 @@ class SpotCallback(TrainerCallback):
             raise ValueError("a run cannot resume with save_only_model=True. Turn it off.")
         if state.global_step == 0 and not state.is_hyper_param_search and (newest := _newest(args)):
             raise RuntimeError(
-                f"training would start afresh over {newest}. Pass SpotCallback in "
+                f"training would restart from step 0 and overwrite {newest}. Pass SpotCallback in "
                 "Trainer(callbacks=[...]), or choose another output_dir."
             )
         shield_workers_of(others.get("train_dataloader"))

@@ -147,7 +147,7 @@ TEST_F(DeviceCheckpoint, IsRetakenByAllRanksIfTheOptimizerChangesUnseenOnOne) {
     const Value saved = read_checkpoint(run).at("state").at("optimizer").at("state").at("weight");
     EXPECT_TRUE(saved.at("exp_avg").as<at::Tensor>().eq(2).all().is_nonzero());
   }
-  EXPECT_THAT(warnings.seen, ::testing::Each(HasSubstr("retaken")));
+  EXPECT_THAT(warnings.seen, ::testing::Each(HasSubstr("save is retried")));
   EXPECT_EQ(warnings.seen.size(), 3);
 }
 

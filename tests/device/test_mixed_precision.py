@@ -12,7 +12,7 @@ OPTIMIZERS = {
     "sgd": lambda parameters, **how: torch.optim.SGD(parameters, 0.01, momentum=0.9, **how),
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:an update was skipped")
+pytestmark = pytest.mark.filterwarnings("ignore:an optimizer update was skipped")
 
 
 class Run:
@@ -125,7 +125,7 @@ def test_a_nan_that_nothing_can_skip_is_never_saved_and_ends_the_run(rig, dtype,
         run.step(math.nan)
     with pytest.raises(RuntimeError, match="fused=True"):
         checkpoints.save()
-    with pytest.raises(RuntimeError, match="spoiled the weights"):
+    with pytest.raises(RuntimeError, match="corrupted the weights"):
         for _ in range(3):
             rig.reset()
             run.step()
@@ -183,6 +183,6 @@ def test_running_out_of_memory_is_explained_and_a_batch_size_is_found(rig):
         with run.amp.autocast():
             torch.empty(size, quarter, dtype=torch.uint8, device="cuda")
 
-    with pytest.raises(torch.OutOfMemoryError, match="dlrt: This is size"):
+    with pytest.raises(torch.OutOfMemoryError, match="dlrt: The GPU is full"):
         step(9)
     assert dlrt.find_batch_size(step) == (3, 1)

@@ -70,5 +70,7 @@ def test_what_chooses_the_kernels_is_recorded_and_a_change_is_named(
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("high")
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    with pytest.warns(match=r"cudnn.benchmark was off and is on.\s+tf32.matmul was off and is on"):
+    with pytest.warns(
+        match=r"cudnn.benchmark was off and is now on.\s+tf32.matmul was off and is now on"
+    ):
         restore(tmp_path, state)

@@ -70,7 +70,7 @@ def test_importing_under_another_torch_gives_the_command_that_mends_it(environme
     for package in ("dlrt", "_dlrt_tools"):
         (environment.packages / package).symlink_to(ROOT / "python" / package)
     *_, error, command = attempt(environment.python, "-c", "import dlrt").stdout.splitlines()
-    assert error.startswith("ImportError: this dlrt was built for torch 2.11, and torch 2.13.0+cpu")
+    assert error.startswith("ImportError: this dlrt was built for torch 2.11, but torch 2.13.0+cpu")
     flags = "--force-reinstall --no-deps --no-cache-dir"
     assert command == f"  {environment.python} -m pip install {flags} {source}"
 

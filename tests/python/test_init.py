@@ -60,7 +60,7 @@ def test_deterministic_sets_what_repeatable_kernels_and_reductions_need(tmp_path
     """
     result = python(code, tmp_path)
     assert result.stdout.split() == ["True", "True", "False", "0", ":4096:8"], result.stderr
-    assert "deterministic was off and is on" in result.stderr
+    assert "deterministic was off and is now on" in result.stderr
 
 
 def test_the_timeout_may_come_from_the_environment():

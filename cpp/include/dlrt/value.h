@@ -49,7 +49,8 @@ class Value {
   template <class T>
   const T& as() const {
     if (const T* content = get_if<T>()) return *content;
-    throw Error("the state holds " + describe() + " where another type belongs");
+    throw Error("unexpected type in the state: found " + describe() +
+                ". Check that it was saved by the same kind of object.");
   }
 
   bool is_none() const { return get_if<None>() != nullptr; }

@@ -37,7 +37,8 @@ GradScaler::GradScaler(const GradScalerOptions& options) : options_(options) {
 }
 
 const at::Tensor& GradScaler::current_scale(const char* caller) const {
-  if (!scale_.defined()) fail("{}() came before any scale(). Call scale(loss).backward().", caller);
+  if (!scale_.defined())
+    fail("{}() was called before scale(). Call scale(loss).backward() first.", caller);
   return scale_;
 }
 
@@ -56,7 +57,7 @@ at::Tensor GradScaler::unscale_(const OptimizerRef& optimizer) {
   const at::NoGradGuard no_grad;
   const at::Tensor& scale = current_scale("unscale_");
   if (const auto known = progress_.find(optimizer.id); known != progress_.end()) {
-    fail("unscale_() came after {}() on this optimizer. Call update() between iterations.",
+    fail("unscale_() was called after {}() on this optimizer. Call update() between iterations.",
          known->second.stepped ? "step" : "unscale_");
   }
   const std::vector<at::Tensor> gradients = gradients_to_check(optimizer);
@@ -77,7 +78,7 @@ void GradScaler::step(const OptimizerRef& optimizer) {
   at::Tensor grad_scale;
   if (const auto known = progress_.find(optimizer.id); known != progress_.end()) {
     if (known->second.stepped) {
-      fail("step() came twice on this optimizer. Call update() between iterations.");
+      fail("step() was called twice on this optimizer. Call update() between iterations.");
     }
   } else if (optimizer.fused_step) {
     const at::NoGradGuard no_grad;
@@ -109,7 +110,8 @@ void GradScaler::update(const std::optional<at::Tensor>& new_scale) {
     for (const auto& [id, progress] : progress_) {
       found_inf = found_inf.defined() ? found_inf.add(progress.found_inf) : progress.found_inf;
     }
-    if (!found_inf.defined()) fail("update() came with no step() or unscale_() before it");
+    if (!found_inf.defined())
+      fail("update() was called without step() or unscale_(). Call step(optimizer) first.");
     at::_amp_update_scale_(scale_, growth_tracker_, found_inf, options_.growth_factor,
                            options_.backoff_factor, options_.growth_interval);
   }
@@ -140,7 +142,7 @@ Value GradScaler::state_dict() const {
 
 std::vector<std::string> GradScaler::mismatches(const Value& saved) const {
   if (!options_.enabled || saved.find("scale") != nullptr) return {};
-  return {"This scaler is enabled, and the state is from a disabled one."};
+  return {"The state was saved by a disabled GradScaler, but this one is enabled."};
 }
 
 void GradScaler::load_state_dict(const Value& state) {

@@ -97,10 +97,10 @@ class MixedPrecision::Impl {
     const int64_t count = spoiled_updates.exact();
     if (count == 0) return;
     fail(
-        "a gradient was NaN or infinite {} update(s) before the latest, and has spoiled the "
+        "a gradient was NaN or infinite {} update(s) before the latest one and has corrupted the "
         "weights, so this state cannot be trained on or saved. Resume from the last checkpoint. On "
-        "{}, only a fused optimizer can skip such an update: pass fused=True to it, or check the "
-        "data and the learning rate.",
+        "{}, only a fused optimizer can skip such an update: create the optimizer with fused=True, "
+        "or check the data and the learning rate.",
         count - 1, device.str());
   }
 
@@ -108,8 +108,9 @@ class MixedPrecision::Impl {
   void warn_of_skips(int64_t count) {
     if (count == 0 || dtype == c10::kHalf || std::exchange(has_warned, true)) return;
     warn(
-        "an update was skipped, since a gradient was NaN or infinite. Check the data and the "
-        "learning rate. skipped_steps counts such updates, and {} in a row are an error.",
+        "an optimizer update was skipped because a gradient was NaN or infinite. Check the data "
+        "and the learning rate. skipped_steps counts these updates, and {} in a row raise an "
+        "error.",
         max_skips);
   }
 
@@ -192,15 +193,15 @@ class MixedPrecision::Impl {
   [[noreturn]] void give_up(const std::string& culprit, const std::string& layer) const {
     const bool scales = dtype == c10::kHalf;
     fail(
-        "{} updates in a row were skipped, and the gradient of {} is still not finite{}. So the "
-        "loss or the forward pass itself gives NaN or infinity: check the data and the learning "
+        "{} updates in a row were skipped, and the gradient of {} is still not finite{}. The "
+        "forward pass or the loss is producing NaN or infinity: check the data and the learning "
         "rate{}.{}",
         skips.exact(), culprit,
         scales ? fmt::format(" at a loss scale of {:g}", scaler.get_scale()) : "",
         scales ? ", or use bfloat16" : "",
         layer.empty() ? ""
-                      : fmt::format(" The first such value comes from {}{}.", layer,
-                                    dtype == c10::kFloat ? "" : ", which dlrt.keep_fp32 may cure"));
+                      : fmt::format(" The first non-finite value comes from {}{}.", layer,
+                                    dtype == c10::kFloat ? "" : ", which dlrt.keep_fp32 may fix"));
   }
 
   void measure_and_clip(const LocalGradients& local) {

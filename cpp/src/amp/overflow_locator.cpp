@@ -15,8 +15,8 @@ std::string OverflowLocator::after_update(int64_t skips_in_a_row, const GradScal
       scaler.options().enabled) {
     patience_ = 0;
     warn(
-        "fp16 updates keep being skipped, and the first value that is not finite comes from {}. "
-        "Pass that layer and the one after it to dlrt.keep_fp32, or use bfloat16.",
+        "fp16 updates keep being skipped, and the first NaN or infinite value comes from {}. Pass "
+        "that layer and the one after it to dlrt.keep_fp32, or use bfloat16.",
         layer);
   }
 

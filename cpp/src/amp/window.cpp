@@ -64,13 +64,14 @@ void Window::hand_back(const std::vector<at::Tensor>& parameters) {
 
 void Window::add(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
                  const std::optional<at::Tensor>& weight, GradScaler& scaler) {
-  require(loss.numel() == 1, "the loss must be one number, and has {}. Take its mean.",
+  require(loss.numel() == 1, "the loss must be a scalar, but it has {} elements. Take its mean.",
           loss.numel());
-  require(loss.requires_grad(), "the loss has no gradient. Was it computed under no_grad()?");
+  require(loss.requires_grad(), "the loss does not require grad. Was it computed under no_grad()?");
   at::Tensor share = loss;
   at::Tensor total = total_weight_.defined() ? total_weight_.add(1) : at::Tensor();
   if (weight) {
-    require(weight->numel() == 1, "weight must be one number, and has {}", weight->numel());
+    require(weight->numel() == 1, "weight must be a scalar, but it has {} elements",
+            weight->numel());
     const auto wide = loss.scalar_type() == c10::kDouble ? c10::kDouble : c10::kFloat;
     const at::Tensor own = weight->detach().reshape({}).to(wide);
     if (own.is_cpu()) {
@@ -183,8 +184,8 @@ std::vector<std::string> Window::mismatches(const Value& saved, const NamedTenso
     // With several ranks, it may be a shard.
     if (parameter == known.end() ||
         (tensor && ranks_of(saved) == 1 && tensor->sizes() != parameter->second.sizes())) {
-      problems.push_back(
-          fmt::format("The saved gradient of {} fits no parameter.", name.describe()));
+      problems.push_back(fmt::format(
+          "The saved gradient of {} does not match any parameter of the model.", name.describe()));
     }
   }
   return problems;
@@ -200,9 +201,10 @@ void Window::load_state_dict(const Value& state, const NamedTensors& parameters,
       return;
     }
     warn(
-        "the gradients of {} micro-batch(es) in an open window were dropped, since they were saved "
-        "on {} rank(s), and those ranks' parts are not all here or do not fit this model. To merge "
-        "them, make the MixedPrecision itself an entry of every rank's CheckpointManager.",
+        "the accumulated gradients of {} micro-batch(es) were dropped. They were saved on {} "
+        "rank(s), and some of those ranks' gradients are missing or do not match this model. To "
+        "keep them when resuming on a different number of ranks, put the MixedPrecision object "
+        "directly in the state of every rank's CheckpointManager.",
         count, ranks_of(state));
     count = 0;
   }

@@ -44,7 +44,8 @@ GradientSync::GradientSync(const NamedTensors& parameters,
     names[trained.size()] = name;
     trained.push_back(parameter);
   }
-  require(!trained.empty(), "DistributedDataParallel needs a module with a parameter to train");
+  require(!trained.empty(),
+          "DistributedDataParallel needs a module with at least one parameter that requires grad");
   c10d::verify_params_across_processes(options.group, trained, std::nullopt);
   take_from_rank_zero(options.group, all);
   if (options.broadcast_buffers) take_from_rank_zero(options.group, impl_->buffers());

@@ -53,7 +53,9 @@ c10::intrusive_ptr<c10d::ProcessGroup> make_group(const Started& started,
   using Type = c10d::ProcessGroup::BackendType;
   const bool needs_nccl = started.backend == "nccl" && (world.size > 1 || options.backend);
   if (needs_nccl && nccl_factory == nullptr) {
-    fail("this program has no NCCL backend. Link it to dlrt::nccl, or ask for backend \"gloo\".");
+    fail(
+        "this program was built without the NCCL backend. Link it to dlrt::nccl, or set the "
+        "backend to \"gloo\".");
   }
   if (started.backend == "nccl" && nccl_factory != nullptr) {
     group->setBoundDeviceId(world.device);

@@ -66,8 +66,8 @@ c10::intrusive_ptr<c10d::Store> tcp_store(const Launch& launch, double timeout, 
   } catch (const c10::Error& error) {
     fail<PeerError>(
         "{} at {}:{} ({:.200}). Check MASTER_ADDR, {}",
-        serves ? "cannot start the job's store" : "cannot reach rank 0's store", launch.host,
-        launch.port, error.what_without_backtrace(),
+        serves ? "cannot start the job's rendezvous store" : "cannot reach rank 0's store",
+        launch.host, launch.port, error.what_without_backtrace(),
         serves ? "and set MASTER_PORT to a free port."
                : "that rank 0 has started, and that the firewall lets the nodes reach each other.");
   }

@@ -21,7 +21,7 @@ void BatchTransfer::connect() {
   if (to_accelerator) {
     const int usable = type == device_.type() ? count : 0;
     require(std::max<int>(device_.index(), 0) < usable,
-            "the loader's device is {}, but torch sees {} of that kind. Pass "
+            "the loader's device is {}, but torch sees {} device(s) of that type. Pass "
             "device=dlrt.init().device.",
             device_.str(), usable);
     device_ = with_index(device_);

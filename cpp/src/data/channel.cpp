@@ -32,7 +32,9 @@ class SharedBlock {
   static constexpr size_t header_bytes = size_t{64} << 10;  // A whole page, on any processor.
 
   explicit SharedBlock(int owned) : descriptor(owned) {
-    if (owned < 0) throw std::system_error(errno, std::generic_category(), "a worker's memory");
+    if (owned < 0)
+      throw std::system_error(errno, std::generic_category(),
+                              "cannot create shared memory for a loader worker");
     header_ = map(0, header_bytes);
   }
   SharedBlock(const SharedBlock&) = delete;

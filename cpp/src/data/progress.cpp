@@ -98,7 +98,9 @@ bool Progress::is_at_end() const {
 std::optional<Cursor> Progress::next(int64_t iteration, OuterLock outer) {
   std::unique_lock lock(mutex_);
   if (iteration != iteration_) {
-    fail("another iteration over this loader has begun. For a nested loop, make a second loader.");
+    fail(
+        "this iterator is no longer valid, because a new iteration over the same loader has begun. "
+        "For a nested loop, create a second loader.");
   }
   if (iteration_ended_) return std::nullopt;
   if (phase_ != Phase::AtEnd) return cursor_;
@@ -169,9 +171,9 @@ void Progress::note_step() {
   if (phase_ == Phase::Running && read_ahead_.has_fetched() &&
       reader_ != std::this_thread::get_id()) {
     fail<CheckpointError>(
-        "a loader of the state is being read on another thread, so a resume would not know which "
-        "batches were trained on. Iterate over it directly: with num_workers and device=, it reads "
-        "ahead by itself.");
+        "a loader in the checkpoint's state is being read on another thread, so dlrt cannot tell "
+        "which batches were trained on. Iterate over it directly in the training loop: with "
+        "num_workers and device=, it already prefetches.");
   }
   const auto look = read_ahead_.has_fetched() && ++steps_ <= 2 ? tensors_of_rows_ : nullptr;
   const int64_t rows = last_samples_;
@@ -181,11 +183,10 @@ void Progress::note_step() {
   if (look && steps_ == 1) held_at_first_step_ = held;
   if (read_ahead_.has_lost_its_wrapper()) {
     warn(
-        "the loader has gone back for a batch that it took to be read ahead, and this job reads "
-        "none "
-        "ahead. If the last job only passed over a batch at its start, one is now trained on "
-        "twice. To "
-        "look at a batch and not use it up, call peek().");
+        "the loader resumed at an earlier batch because the previous job seemed to fetch batches "
+        "ahead of training, but this job does not. If the previous job only skipped a batch at its "
+        "start, one batch is now trained on twice. To look at a batch without consuming it, call "
+        "peek().");
   }
   read_ahead_.note_step(/*is_saved=*/look && held != held_at_first_step_);
 }
@@ -251,24 +252,31 @@ std::vector<std::string> Progress::mismatches(const Value& saved) const {
   const auto length = saved.at("length").as<int64_t>();
   if (saved.at("epoch").as<int64_t>() < 0 || position < 0 ||
       (position > length && length != unknown_length)) {
-    return {"The epoch or the position is out of range."};
+    return {"The saved epoch or position is out of range."};
   }
   if (const Value* version = saved.find("version");
       version != nullptr && version->as<int64_t>() > salted_version)
-    return {"A later dlrt saved it. Upgrade dlrt."};
+    return {"It was saved by a newer version of dlrt. Upgrade dlrt."};
   const bool inside = position != 0 && position != length;
   const Value* stream = saved.find("stream");
   if (stream != nullptr && stream_.mismatches) return stream_.mismatches(*stream, inside);
   if (!inside) return {};  // Between epochs, the data may change.
   if (stream != nullptr || stream_.mismatches) {
-    return {"It stopped inside an epoch, and a sampler or an iterable has come or gone since."};
+    return {
+        "It was saved in the middle of an epoch, and a custom sampler or an iterable dataset has "
+        "since been added or removed. Use the same sampler and kind of dataset, or leave the "
+        "loader out of the restore."};
   }
   if (const std::scoped_lock lock(mutex_); length != length_) {
-    return {fmt::format("It stopped inside an epoch of {} samples, and the dataset now has {}.",
-                        length, length_)};
+    return {
+        fmt::format("It was saved in the middle of an epoch of {} samples, but the dataset now has "
+                    "{}. Use the same dataset, or leave the loader out of the restore.",
+                    length, length_)};
   }
   if (saved.at("shuffle").as<bool>() != shuffle_) {
-    return {"It stopped inside an epoch, and shuffle has changed since."};
+    return {
+        "It was saved in the middle of an epoch with a different shuffle setting. Use the same "
+        "setting, or leave the loader out of the restore."};
   }
   return {};
 }

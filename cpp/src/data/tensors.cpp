@@ -26,9 +26,10 @@ Tensors::Tensors(const std::vector<at::Tensor>& tensors) {
             "tensor {} must be a dense tensor on the CPU. Pass device= to the loader to move the "
             "batches.",
             place);
-    require(tensor.dim() > 0, "tensor {} is a single number, and needs one row a sample", place);
+    require(tensor.dim() > 0, "tensor {} is a scalar, but each tensor needs one row per sample",
+            place);
     require(tensor.size(0) == tensors[0].size(0),
-            "tensor {} has {} rows and tensor 0 has {}. Each needs one row a sample.", place,
+            "tensor {} has {} rows and tensor 0 has {}. Each needs one row per sample.", place,
             tensor.size(0), tensors[0].size(0));
     tensors_.push_back(tensor.detach().resolve_conj().resolve_neg().contiguous());
   }

@@ -120,7 +120,7 @@ void ControlGroup::request_and_wait(ControlPlane::Lock& lock, Action wanted) {
   agreement.request(wanted);
   if (!agreement.frozen()) return;
   job_->wait(
-      lock, [&] { return !agreement.frozen(); }, "an agreed step",
+      lock, [&] { return !agreement.frozen(); }, "the agreement on which step to save at",
       [&] { return agreement.unheard(); });
 }
 
@@ -141,7 +141,7 @@ bool ControlGroup::halt() {
   Agreement& agreement = shared_->agreement;
   agreement.halt();
   job_->wait(
-      lock, [&] { return agreement.halted_by().has_value(); }, "the stop",
+      lock, [&] { return agreement.halted_by().has_value(); }, "the coordinated stop",
       [] { return std::vector{0}; });
   return agreement.halted_by() == rank();
 }

@@ -14,7 +14,7 @@ namespace dlrt {
 /// A rank has halted (see `Agreement`), so there will be no more exchanges.
 class Halted : public Error {
  public:
-  Halted() : Error("the run has stopped on a notice") {}
+  Halted() : Error("the run has stopped on a preemption notice") {}
 };
 
 /// One object on each rank, such as the checkpoint managers of a run, acting as one. Thread safe.

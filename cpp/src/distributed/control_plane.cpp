@@ -29,8 +29,10 @@ ControlPlane::ControlPlane(std::shared_ptr<KvStore> kv_store, Member given)
   };
   const auto broken = [this](const std::string& why) {
     const Lock held = lock();
-    fail_job(fmt::format("lost the job's store, so {} or its launcher is probably gone ({:.200})",
-                         member.rank == 0 ? "the store's host" : describe({0}), why));
+    fail_job(
+        fmt::format("lost the connection to the job's store, so {} or its launcher has probably "
+                    "exited ({:.200})",
+                    member.rank == 0 ? "the store's host" : describe({0}), why));
   };
   const Lock held = lock();
   handlers_[own_channel] = [this](int from, const Fields& fields) { handle_own(from, fields); };
@@ -53,7 +55,9 @@ bool ControlPlane::leave(bool finished) {
     });
   }
   ending_ = true;
-  fail_job("this process has left the job that the object was made in");
+  fail_job(
+      "this object can no longer be used, because the process group that it was created in has "
+      "been destroyed");
   changed_.notify_all();
   held.unlock();
   thread_.join();
@@ -124,9 +128,9 @@ void ControlPlane::wait(Lock& lock, const std::function<bool()>& ready, const st
   if (ready()) return;
   if (!in_time) {
     fail_job(fmt::format(
-        "waited {:g} s for {} to reach {}. Every rank must make the same calls; for an object "
-        "that only one rank uses, pass distributed=False. If it is only slow, give dlrt.init() a "
-        "longer timeout",
+        "waited {:g} s for {} to reach {}. Every rank must make the same calls; for an object that "
+        "only one rank uses, pass distributed=False. If the ranks are just slow, give dlrt.init() "
+        "a longer timeout",
         member.timeout.count(), describe(member.rank == 0 ? missing() : std::vector{0}), what));
   }
   fail<PeerError>("{}", failure_.value_or(""));
@@ -222,7 +226,8 @@ void ControlPlane::check_peers() {
     }
   }
   if (!gone.empty()) {
-    fail_job(fmt::format("{} left the job early. Look there for the cause", describe(gone)));
+    fail_job(
+        fmt::format("{} left the job early. See the output there for the cause", describe(gone)));
   } else if (!silent.empty()) {
     fail_job(fmt::format("no answer from {} for {:.0f} s: it is dead, or cannot be reached",
                          describe(silent), patience.count()));

@@ -28,8 +28,9 @@ std::map<std::string, std::string> make_deterministic() {
 void require_deterministic_group() {
   if (variable(std::getenv, "NCCL_NVLS_ENABLE") == "0") return;
   fail(
-      "deterministic=True comes too late for the NCCL group that exists already, whose sums may "
-      "not repeat. Let dlrt.init() make the group, or export NCCL_NVLS_ENABLE=0.");
+      "deterministic=True cannot be applied to an NCCL process group that already exists, so its "
+      "reductions may not be reproducible. Let dlrt.init() create the group, or export "
+      "NCCL_NVLS_ENABLE=0.");
 }
 
 }  // namespace dlrt

@@ -28,14 +28,14 @@ bool end_group(bool succeeded, std::function<void()> destroy, std::function<void
   std::jthread thread = start_thread("dlrt-exit", [end] { (*end)(); });
   if (ended.wait_for(group_patience) == std::future_status::timeout) {
     thread.detach();
-    warn("the process group has not ended within {} s. Exiting all the same.",
+    warn("the process group did not shut down within {} s. Exiting anyway.",
          group_patience.count());
     return false;
   }
   try {
     ended.get();
   } catch (const std::exception& error) {
-    warn("cannot end the process group: {}", error.what());
+    warn("cannot shut down the process group: {}", error.what());
   }
   return true;
 }

@@ -104,7 +104,7 @@ NetworkPlan plan_nccl(const NcclSettings& settings, const std::vector<std::strin
   const auto picked = nccl_interface(interfaces, setting);
   const auto outward = outward_interface(interfaces, towards_store);
   const std::string remedy = outward ? fmt::format("Unset it, or set it to {}.", *outward)
-                                     : "This host seems to have no interface that leads outside.";
+                                     : "This host seems to have no external network interface.";
   if (!picked) {
     plan.fault = fmt::format("NCCL_SOCKET_IFNAME={} matches none of the interfaces ({}). {}",
                              setting.value_or(""), fmt::join(interfaces, ", "), remedy);
@@ -129,8 +129,9 @@ NetworkPlan plan_gloo(const std::optional<std::string>& setting,
   if (!setting && outward) plan.to_set_across_nodes["GLOO_SOCKET_IFNAME"] = *outward;
   for (const std::string& name : comma_separated(setting.value_or(""))) {
     if (std::ranges::count(interfaces, name) == 0) {
-      plan.fault = fmt::format("GLOO_SOCKET_IFNAME names {}, and the interfaces are {}. Unset it.",
-                               name, fmt::join(interfaces, ", "));
+      plan.fault =
+          fmt::format("GLOO_SOCKET_IFNAME names {}, but this host's interfaces are {}. Unset it.",
+                      name, fmt::join(interfaces, ", "));
     } else if (name == "lo") {
       plan.fault_across_nodes =
           "GLOO_SOCKET_IFNAME names lo, which other nodes cannot reach. Unset it.";
@@ -166,8 +167,8 @@ std::optional<std::string> efa_unused(const NcclSettings& settings,
     if (can_load(name) || can_load("libnccl-net-" + name + ".so")) return std::nullopt;
   }
   return fmt::format(
-      "its plugin ({}) cannot be loaded. Install aws-ofi-nccl, and put its folder and Libfabric's "
-      "in LD_LIBRARY_PATH.",
+      "its plugin ({}) cannot be loaded. Install aws-ofi-nccl, and put its library directory and "
+      "Libfabric's in LD_LIBRARY_PATH.",
       plugin.value_or("libnccl-net.so"));
 }
 

@@ -62,8 +62,9 @@ Admission preside(KvStore& kv_store, const Rendezvous& rendezvous) {
   try {
     if (!complete) {
       fail<PeerError>(
-          "{} of {} did not come within {:.0f} s. Look for an earlier error there, and check that "
-          "every rank makes this call. If it is only slow, give dlrt.init() a longer timeout.",
+          "{} of {} did not join within {:.0f} s. Check their output for an earlier error, and "
+          "check that every rank makes this call. If they are just slow, give dlrt.init() a longer "
+          "timeout.",
           name_ranks(absent), rendezvous.size,
           ControlPlane::Seconds(ControlPlane::Clock::now() - start).count());
     }
@@ -96,8 +97,8 @@ Admission attend(KvStore& kv_store, const Rendezvous& rendezvous) {
     if (!prefix.empty()) kv_store.set({{prefix + "/impatient", "1"}});
     if (!poll_until(last_word, is_answered)) {
       fail<PeerError>(
-          "rank 0 did not come within {:g} s, or expects fewer ranks than {}. Look for an earlier "
-          "error there. If it is only slow, give dlrt.init() a longer timeout.",
+          "rank 0 did not join within {:g} s, or it expects fewer than {} ranks. Check its output "
+          "for an earlier error. If it is just slow, give dlrt.init() a longer timeout.",
           rendezvous.timeout.count(), rendezvous.size);
     }
   }

@@ -21,7 +21,9 @@ Fields unpack(std::string_view message) {
     message.remove_prefix(std::from_chars(message.begin(), message.end(), size).ptr -
                           message.begin());
     if (!message.starts_with(':') || size >= message.size()) {
-      fail("another rank sent a message that this one cannot read. Do they run the same dlrt?");
+      fail(
+          "another rank sent a message that this one cannot read. Check that all ranks run the "
+          "same version of dlrt.");
     }
     fields.emplace_back(message.substr(1, size));
     message.remove_prefix(size + 1);

@@ -24,7 +24,7 @@ class BmpDecoder final : public Decoder {
     bits_ = number(is_os2 ? 24 : 28, 2);
     coding_ = is_os2 ? Coding::Plain : static_cast<Coding>(std::min(number(30, 4), 4U));
     if (width_ <= 0 || height_ == 0) refuse("has no pixels");
-    if (!has_known_coding()) refuse("is coded in a way that dlrt does not read");
+    if (!has_known_coding()) refuse("uses an encoding that dlrt does not support");
 
     if (bits_ == 16) masks_ = {0x7c00, 0x3e0, 0x1f};
     if (coding_ == Coding::BitFields) masks_ = {number(54, 4), number(58, 4), number(62, 4)};
@@ -77,7 +77,7 @@ class BmpDecoder final : public Decoder {
 
   std::string_view bytes(size_t offset, size_t count) const {
     if (offset > file_.size() || count > file_.size() - offset)
-      fail("it is cut short. Copy it again, or remove it.");
+      fail("it is truncated. Copy it again, or remove it.");
     return file_.substr(offset, count);
   }
 

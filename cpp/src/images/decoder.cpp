@@ -54,7 +54,7 @@ std::string_view other_content(std::string_view file) {
   if (file.starts_with("II*") || file.starts_with("MM")) return "a TIFF image";
   if (file.size() > 8 && file.substr(4).starts_with("ftyp")) return "an AVIF or HEIC image";
   if (file.starts_with("version https://git-lfs")) return "a Git LFS pointer";
-  return "no JPEG, PNG, WebP or BMP image";
+  return "not a JPEG, PNG, WebP or BMP image";
 }
 
 std::unique_ptr<Decoder> open_by_content(std::string_view file) {
@@ -71,7 +71,7 @@ std::unique_ptr<Decoder> open_by_content(std::string_view file) {
 std::unique_ptr<Decoder> open_image(std::string_view file, int64_t max_pixels, bool upright) {
   std::unique_ptr<Decoder> decoder = open_by_content(file);
   if (decoder->width() * decoder->height() > max_pixels) {
-    fail("it has {} x {} pixels, and the limit is {}. Shrink it, or raise max_pixels.",
+    fail("it has {} x {} pixels, but the limit is {}. Shrink it, or raise max_pixels.",
          decoder->width(), decoder->height(), max_pixels);
   }
   if (!upright || decoder->orientation() == 1) return decoder;

@@ -52,7 +52,7 @@ ImageFolder::ImageFolder(const fs::path& root, const ImageOptions& options, bool
   const Listing top = list_folder(root_);
   classes_ = top.folders;
   if (classes_.empty()) {
-    fail("{} has no folder in it. Put the images in one folder for each class.", root.string());
+    fail("{} has no class folders. Put the images in one subfolder per class.", root.string());
   }
 
   LeftOut left_out;
@@ -79,15 +79,14 @@ ImageFolder::ImageFolder(const fs::path& root, const ImageOptions& options, bool
   left_out.report(root.string(), options.skip_errors);
   if (!empty.empty() && !allow_empty) {
     fail(
-        "these folders in {} hold no image that dlrt reads:{}\n  Each would be a class, and shift "
-        "the "
-        "labels. Move them away, or pass allow_empty=True.",
+        "these folders in {} hold no image that dlrt reads:{}\n  Each would count as a class and "
+        "shift the other classes' labels. Move them away, or pass allow_empty=True.",
         root.string(), indented(empty));
   }
   std::vector<std::string> loose = top.files;
   std::erase_if(loose, [](const std::string& file) { return kind_of(file) == FileKind::Other; });
   if (!loose.empty()) {
-    warn("{} image(s) in {} are left out, as they are in no class's folder:{}", loose.size(),
+    warn("{} image(s) in {} are left out, because they are not in a class folder:{}", loose.size(),
          root.string(), indented(loose));
   }
 }
@@ -102,7 +101,7 @@ std::string ImageFolder::name(int64_t index) const {
 
 void ImageFolder::load(int64_t index, std::string& file) const {
   const InputFile input(name(index));
-  if (input.size() > max_file_bytes) fail("it is over 1 GiB. Shrink it.");
+  if (input.size() > max_file_bytes) fail("it is larger than the limit of 1 GiB. Shrink it.");
   file.resize(input.size());
   input.read(0, file);
 }

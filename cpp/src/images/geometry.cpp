@@ -64,17 +64,18 @@ void ImageTransform::validate() const {
           "size must be from 1 to {}, not {} x {}", largest, height, width);
   if (const int64_t least = std::max(height, width); resize) {
     require(*resize >= least && *resize <= largest,
-            "resize must be from the size, {}, to {}, not {}", least, largest, *resize);
+            "resize must be at least the crop size ({}) and at most {}, not {}", least, largest,
+            *resize);
   }
   for (const auto& [name, range] : {std::pair("scale", scale), {"ratio", ratio}}) {
     require(range[0] >= 0 && range[0] <= range[1] && range[1] > 0 && range[1] <= 1e6,
-            "{} must be a lower and a higher number, both above 0, not {}", name, range);
+            "{} must be a (min, max) pair of positive numbers, not {}", name, range);
   }
   require(ratio[0] > 0, "ratio must be above 0, not {}", ratio);
-  require(flip >= 0 && flip <= 1, "flip must be a chance from 0 to 1, not {}", flip);
+  require(flip >= 0 && flip <= 1, "flip must be a probability from 0 to 1, not {}", flip);
   for (size_t channel = 0; channel < 3; ++channel) {
     require(std::isfinite(mean[channel]) && std::isfinite(1 / std[channel]),
-            "mean must be finite and std must not be 0, and they are {} and {}", mean, std);
+            "mean must be finite and std must not be 0, but mean is {} and std is {}", mean, std);
   }
 }
 

@@ -47,7 +47,9 @@ void render(Decoder& decoder, const ImageTransform& transform, uint64_t key,
 struct Images::Impl {
   const ImageTransform& transform() const {
     if (options.transform) return *options.transform;
-    throw std::invalid_argument("images need a transform, to give them one size");
+    throw std::invalid_argument(
+        "images need a transform that gives them all the same size before they can be batched. "
+        "Pass an ImageTransform.");
   }
 
   /// Calls `use` with the sample's decoder, or with a stand-in's if errors are skipped, and returns
@@ -70,10 +72,11 @@ struct Images::Impl {
           return fmt::format("cannot read {}: {}", images.name(index), error.what());
         };
         if (!options.skip_errors) {
-          fail("{} To go on without such files, pass on_error=\"skip\".", problem());
+          fail("{} To skip unreadable files, pass on_error=\"skip\".", problem());
         }
         if (attempt == attempts) {
-          fail("{} Nor could {} others, picked at random.", problem(), attempts - 1);
+          fail("{} {} other images, picked at random to replace it, could not be read either.",
+               problem(), attempts - 1);
         }
         const std::scoped_lock lock(mutex);
         if (reported.insert(index).second) warn("{} Another image takes its place.", problem());

@@ -61,7 +61,7 @@ class JpegDecoder final : public Decoder {
       self.ran_out_ = self.ran_out_ || info->err->msg_code == JWRN_JPEG_EOF;
       const bool is_simple = !self.in_several_scans_ && self.info_.arith_code == FALSE;
       if (self.ran_out_ && (!is_simple || info->err->msg_code == JWRN_HIT_MARKER)) {
-        fail("it is cut short. Copy it again, or remove it.");
+        fail("it is truncated. Copy it again, or remove it.");
       }
     };
     info_.client_data = this;

@@ -23,8 +23,10 @@ struct LeftOut {
     std::vector<std::string> all = unreadable;
     all.insert(all.end(), unlisted.begin(), unlisted.end());
     if (all.empty()) return;
-    warn("{} image(s) in {} are left out, as they are not named as a JPEG, PNG, WebP or BMP:{}",
-         all.size(), dataset, indented(all));
+    warn(
+        "{} image(s) in {} are left out, because they do not have a JPEG, PNG, WebP or BMP file "
+        "extension:{}",
+        all.size(), dataset, indented(all));
   }
 };
 

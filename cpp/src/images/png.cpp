@@ -27,7 +27,7 @@ class PngDecoder final : public Decoder {
     unread_ = file;
     png_set_read_fn(png_, &unread_, [](png_structp png, png_bytep into, size_t bytes) {
       auto& unread = *static_cast<std::string_view*>(png_get_io_ptr(png));
-      if (bytes > unread.size()) fail("it is cut short. Copy it again, or remove it.");
+      if (bytes > unread.size()) fail("it is truncated. Copy it again, or remove it.");
       std::memcpy(into, unread.data(), bytes);
       unread.remove_prefix(bytes);
     });

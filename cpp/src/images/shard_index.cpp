@@ -33,7 +33,7 @@ int64_t read_label(const InputFile& shard, const TarMember& member) {
   const auto parsed = std::from_chars(
       std::min<const char*>(text.data() + std::min(begin, text.size()), end), end, label);
   if (parsed.ec != std::errc() || parsed.ptr != end || member.bytes > text.size()) {
-    fail("{} holds {:?}, and should hold the number of a class.", member.name, text);
+    fail("{} contains {:?}, but must contain an integer class label.", member.name, text);
   }
   return label;
 }
@@ -93,13 +93,13 @@ std::vector<const TarMember*> pair_labels(const KeyedMembers& members) {
   // A label that was appended to the archive replaces the earlier one, as in tar itself.
   if (images.size() == 1 && has_one_name(labels)) return {labels.back()};
   if (images.size() == 1)
-    fail("{} and {} are one sample's, which may have only one label.", labels[0]->name,
-         labels[1]->name);
+    fail("{} and {} belong to the same sample, but a sample can have only one label.",
+         labels[0]->name, labels[1]->name);
   if (!has_one_name(images))
-    fail("{} and {} are one sample, which may have only one image.", images[0]->name,
-         images[1]->name);
-  fail("{} comes {} times, and {} comes {}. Give each image one label.", images[0]->name,
-       images.size(), labels[0]->name, labels.size());
+    fail("{} and {} belong to the same sample, but a sample can have only one image.",
+         images[0]->name, images[1]->name);
+  fail("{} appears {} times, but {} appears {} time(s). Give each image exactly one label.",
+       images[0]->name, images.size(), labels[0]->name, labels.size());
 }
 
 std::vector<ShardEntry> scan_shard(const InputFile& shard, LeftOut& left_out) {
@@ -128,7 +128,7 @@ std::vector<ShardEntry> scan_shard(const InputFile& shard, LeftOut& left_out) {
   for (const TarMember& image : listing.images) {
     const auto label = label_of.find(&image);
     if (label == label_of.end() && !label_of.empty())
-      fail("{} has no .cls file, and other images do. Give it one, or remove it.", image.name);
+      fail("{} has no .cls file, but other images do. Give it one, or remove it.", image.name);
     const bool has_label = label != label_of.end();
     check_usable(image);
     if (has_label) check_usable(*label->second);

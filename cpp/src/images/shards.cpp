@@ -86,7 +86,7 @@ std::string ImageShards::name(int64_t index) const {
 void ImageShards::load(int64_t index, std::string& file) const {
   const auto [shard, entry] = locate(index);
   const ShardEntry& image = shard.entries[entry];
-  if (image.bytes > max_file_bytes) fail("it is over 1 GiB. Shrink it.");
+  if (image.bytes > max_file_bytes) fail("it is larger than the limit of 1 GiB. Shrink it.");
   file.resize(image.bytes);
   shard.open()->read(image.offset, file);
 }

@@ -61,10 +61,10 @@ void read_records(std::string_view text, std::map<std::string, std::string>& rec
   if (offset > 0) fail("its header at byte {} is damaged. Copy it again.", offset);
   for (const std::string_view magic : {"\x1f\x8b", "BZh", "\xfd\x37zXZ", "\x28\xb5\x2f\xfd"}) {
     if (header.starts_with(magic)) {
-      fail("it is compressed, and so cannot be read at random. Decompress it to a plain .tar.");
+      fail("it is compressed, which does not allow random access. Decompress it to a plain .tar.");
     }
   }
-  fail("it is no tar file. Check the pattern.");
+  fail("it is not a tar file. Check the pattern.");
 }
 
 /// Zeros end an archive, and fill its last record. More, or anything after them, is a hole.
@@ -85,8 +85,9 @@ void check_end(const InputFile& archive, uint64_t offset) {
   }
   if (!is_end) {
     fail(
-        "it has a hole of zeros at byte {} of {}, which would hide the samples after it. Copy it "
-        "again; or if it is several archives in a row, join them with tar --concatenate.",
+        "it has a block of zeros instead of a header at byte {} of {}, which would hide the "
+        "samples after it. Copy it again. If it is several archives joined with cat, join them "
+        "with tar --concatenate instead.",
         offset, size);
   }
 }
@@ -113,7 +114,7 @@ void for_each_member(const InputFile& archive, const std::function<void(TarMembe
       member.bytes = number_in_text(size->second, 10).value_or(0);
     }
     if (type == '1' || type == '2' || type == '5') member.bytes = 0;
-    if (member.bytes > archive.size() - member.offset) fail("it is cut short. Copy it again.");
+    if (member.bytes > archive.size() - member.offset) fail("it is truncated. Copy it again.");
     offset = member.offset + round_up(member.bytes, tar_block);
 
     if (describes_next) {

@@ -34,7 +34,7 @@ class WebpDecoder final : public Decoder {
 
  private:
   [[noreturn]] static void refuse() {
-    fail("it is a WebP image that is damaged or cut short. Copy it again, or remove it.");
+    fail("it is a WebP image that is damaged or truncated. Copy it again, or remove it.");
   }
 
   void decode_first_frame(uint8_t* rgb) const {

@@ -92,7 +92,7 @@ void LogFile::append(const Line& line) {
   std::error_code ignored;
   if (bytes_ > max_copied_log_bytes && std::filesystem::file_size(path_, ignored) != bytes_) {
     stream_.close();
-    warn("another job or program has changed {}, so this job goes on without a log.",
+    warn("another job or program has changed {}, so this job continues without a log.",
          path_.string());
     return;
   }
@@ -104,7 +104,7 @@ void LogFile::append(const Line& line) {
 void LogFile::give_up(const std::string& why) {
   stream_.close();
   warn(
-      "cannot write {} ({}), so this job goes on without a log. Give the meter a writable "
+      "cannot write {} ({}), so this job continues without a log. Give the meter a writable "
       "directory with free space.",
       path_.string(), why);
 }

@@ -19,7 +19,7 @@ double unix_time() {
 
 void require_name(const std::string& name) {
   require(!meter::is_reserved(name),
-          "the meter's log has a \"{}\" of its own. Choose another name.", name);
+          "the name \"{}\" is reserved by the meter's log. Choose another name.", name);
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ class Meter::Impl {
     const double lost = meter::number(start, "lost_steps");
     if (!options.progress || lost == 0) return;
     progress.show(
-        fmt::format("going on from step {}; {:.0f} step(s) and {:.1f} s of work were lost", from,
+        fmt::format("resuming from step {}; {:.0f} step(s) and {:.1f} s of work were lost", from,
                     lost, meter::number(start, "lost_seconds")),
         unix_time());
     progress.finish();
@@ -123,7 +123,7 @@ Meter::~Meter() {
 
 void Meter::record(const std::string& name, const at::Tensor& value) {
   require_name(name);
-  require(value.numel() == 1, "{} must be one number, and has {}. Take its mean.", name,
+  require(value.numel() == 1, "{} must be a scalar, but it has {} elements. Take its mean.", name,
           value.numel());
   impl_->if_open([&] { impl_->tally.record(name, value); });
 }
@@ -139,10 +139,13 @@ void Meter::add_samples(int64_t count) {
 }
 
 void Meter::step(int64_t step) {
-  require(step >= 1, "the meter counts steps taken, from 1, and was given {}", step);
+  require(step >= 1, "step must be the number of steps completed, which is at least 1, not {}",
+          step);
   impl_->if_open([&] {
     if (impl_->is_managed)
-      fail("the CheckpointManager counts this meter's steps. Leave meter.step() out.");
+      fail(
+          "this meter belongs to a CheckpointManager, which already counts the steps. Remove the "
+          "call to meter.step().");
     if (!impl_->has_begun) impl_->begin(step - 1, std::nullopt);
     impl_->reach(step);
   });

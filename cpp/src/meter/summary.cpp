@@ -125,21 +125,21 @@ struct Use {
 
 std::vector<Use> uses_of_time(const Totals& all) {
   return {{"compute", std::max(all.seconds - all.data_wait - all.stall - all.evaluation, 0.0),
-           "Nothing else holds the run back. To speed up the step itself, try a lower precision, a "
+           "There is no other bottleneck. To speed up the step itself, try a lower precision, a "
            "fused optimizer, torch.compile or a larger batch; dlrt bench step shows what each "
            "gives on this host."},
           {"data_wait", all.data_wait,
-           "Raise num_workers, use a native source from dlrt.data, or bring the data to a local "
-           "disk with dlrt stage."},
+           "Raise num_workers, use a dataset from dlrt.data, or copy the data to a local disk with "
+           "dlrt stage."},
           {"stall", all.stall,
            "Save less often, save to a faster disk, or raise staging_bytes if the state does not "
            "fit in it."},
           {"evaluation", all.evaluation, "Evaluate less often, or on fewer samples."},
           {"lost", all.lost,
-           "These steps were taken twice. Save more often, and give the manager a watcher, so that "
-           "a notice loses nothing."},
+           "These steps had to be repeated after an interruption. Save more often, and give the "
+           "CheckpointManager a watcher, so that it saves before a preemption."},
           {"down", all.down,
-           "This is the time from each interruption until training went on. Restart automatically, "
+           "This is the time from each interruption until training resumed. Restart automatically, "
            "allow more instance types, and shorten the script's start."}};
 }
 
@@ -173,7 +173,7 @@ dlrt::Value dlrt::summarize_log(File& log) {
   for_each_line(log, [&](std::string_view text) {
     if (const auto line = decode(text)) all.add(*line);
   });
-  if (all.steps == 0) fail("it has no steps yet. Train for a while with a dlrt.Meter.");
+  if (all.steps == 0) fail("its log has no steps yet. Train for a while with a dlrt.Meter.");
 
   const std::vector<Use> uses = uses_of_time(all);
   Value::Dict seconds;

@@ -104,7 +104,8 @@ MetadataClient::Answer MetadataClient::get(const char* path) {
   }
   if (response.status == 401 && token_hung_) {
     return {Status::Failed,
-            fmt::format("it needs a token, and did not answer for one. {}", hop_limit_advice)};
+            fmt::format("it requires an IMDSv2 token, but did not answer the request for one. {}",
+                        hop_limit_advice)};
   }
   if (response.status == 0) return {Status::Failed, "it does not answer."};
   return {response.is_busy() ? Status::Busy : Status::Failed,

@@ -43,7 +43,8 @@ void on_signal(int signal, siginfo_t* info, void* /*context*/) {
     slot.sender = info->si_pid;
     passes_on = slot.count++ != slot.count_when_trapped && signal == SIGINT;
     // The script may be far from its next step, and the person is waiting for a sign.
-    constexpr std::string_view sign = "\ndlrt: stopping at the next step. Ctrl-C again aborts.\n";
+    constexpr std::string_view sign =
+        "\ndlrt: stopping at the next step. Press Ctrl-C again to abort.\n";
     if (signal == SIGINT && !passes_on)
       std::ignore = write(STDERR_FILENO, sign.data(), sign.size());
   }

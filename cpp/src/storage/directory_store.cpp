@@ -109,7 +109,7 @@ class DirectoryStore final : public Store {
       if (std::ranges::count(disk_->list(path.parent_path()), path.filename().string(),
                              &DirectoryEntry::name) > 0 &&
           !disk_->exists(path)) {
-        fail<CheckpointError>("{} is a link that leads nowhere. Is its file system mounted?",
+        fail<CheckpointError>("{} is a broken symbolic link. Is its file system mounted?",
                               path.string());
       }
     }
@@ -126,7 +126,7 @@ class DirectoryStore final : public Store {
     constexpr size_t window = 4;
     const Pages buffers = allocate_pages(window * block);
     const auto transfer = [&](size_t index) {
-      if (stop.stop_requested()) fail<CheckpointError>("the copy was called off");
+      if (stop.stop_requested()) fail<CheckpointError>("the copy was cancelled");
       const size_t bytes = std::min(block, size - index * block);
       const std::span buffer(buffers.get() + index % window * block, round_up(bytes, block_bytes));
       if (source->read(index * block, buffer) < bytes) {

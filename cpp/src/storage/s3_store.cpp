@@ -30,9 +30,10 @@ int64_t nanoseconds_of(const std::string& utc) {
 
 std::string_view advice_on(std::string_view errors) {
   constexpr std::pair<const char*, const char*> remedies[] = {
-      {"--if-none-match", "Update the AWS CLI: dlrt needs conditional writes, from 2024."},
-      {"locate credentials", "Give the instance a role, or set AWS_PROFILE."},
-      {"NoSuchBucket", "Check its name, or create it with `aws s3 mb`."},
+      {"--if-none-match",
+       "Update the AWS CLI: dlrt needs S3 conditional writes, which were added in 2024."},
+      {"locate credentials", "Give the instance an IAM role, or set AWS_PROFILE."},
+      {"NoSuchBucket", "Check the bucket's name, or create it with `aws s3 mb`."},
       {"AccessDenied",
        "The role needs s3:ListBucket, s3:GetObject, s3:PutObject, s3:DeleteObject and "
        "s3:AbortMultipartUpload."},
@@ -40,7 +41,7 @@ std::string_view advice_on(std::string_view errors) {
   for (const auto& [sign, remedy] : remedies) {
     if (errors.find(sign) != std::string_view::npos) return remedy;
   }
-  return "Try `aws s3 ls` on it.";
+  return "Check that `aws s3 ls` works on this location.";
 }
 
 /// Every value is joined to its option, so that none can be taken for an option itself.
@@ -137,7 +138,8 @@ class S3Store final : public Store {
   /// `aws s3 cp` 2.36 says nothing and ends with code 0 when a transfer's connection is closed.
   [[noreturn]] static void fail_silent_loss(size_t count) {
     fail<CheckpointError>(
-        "`aws s3 cp` left out {} file(s), as it does when a connection breaks. Check the network.",
+        "`aws s3 cp` did not copy {} file(s), which happens when a connection breaks. Check the "
+        "network.",
         count);
   }
 
@@ -186,13 +188,13 @@ std::unique_ptr<Store> s3_store(const std::string& url) {
     return std::isalnum(c) || c == '-' || c == '.' || c == '_';
   };
   require(!bucket.empty() && std::ranges::all_of(bucket, suits_a_bucket),
-          "{} names no bucket. Write it as s3://bucket/prefix.", url);
+          "{} has no valid bucket name. Write it as s3://bucket/prefix.", url);
   // The AWS CLI would read these as a pattern, or tidy them away.
   for (const char* part : {"[", "//", "/./", "/../"}) {
     require((rest + "/").find(part) == std::string::npos,
             "{} has \"{}\" in it, which the AWS CLI misreads. Choose another prefix.", url, part);
   }
-  require(prefix.size() <= 700, "an S3 prefix may have 700 bytes, and this one has {}",
+  require(prefix.size() <= 700, "an S3 prefix can be at most 700 bytes long, but this one has {}",
           prefix.size());
   return std::make_unique<S3Store>(bucket, prefix);
 }

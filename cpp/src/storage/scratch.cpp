@@ -30,8 +30,8 @@ void require_rename(FileSystem& disk, const Path& directory) {
   error_of([&] { disk.remove(error == 0 ? to : from); });
   if (error != ENOSYS && error != EOPNOTSUPP && error != EPERM && error != EXDEV) return;
   fail<Unwritable>(
-      "the file system of {} cannot rename, which an atomic save needs. If it is a mounted bucket, "
-      "save to a local directory and pass the bucket as mirror=\"s3://…\".",
+      "the file system of {} does not support renaming, which an atomic save needs. If it is a "
+      "mounted bucket, save to a local directory and pass the bucket as mirror=\"s3://…\".",
       directory.string());
 }
 

@@ -30,7 +30,7 @@ std::unique_ptr<Store> store_for_url(const std::string& url) {
   std::unique_lock lock(schemes().mutex);
   const auto known = schemes().factories.find(url.substr(0, url.find("://")));
   require(known != schemes().factories.end(),
-          "{} is neither a directory nor like s3://bucket/prefix", url);
+          "{} has an unsupported URL scheme. Use a directory or s3://bucket/prefix.", url);
   const StoreFactory factory = known->second;
   lock.unlock();
   return factory(url);

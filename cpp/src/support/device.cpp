@@ -122,8 +122,8 @@ bool is_capturing() {
 void require_no_capture(const char* call) {
   if (!is_capturing()) return;
   fail(
-      "{} cannot be captured in a CUDA graph, since a replay would leave out its work on the host. "
-      "Call it outside the capture.",
+      "{} cannot be captured in a CUDA graph, because replaying the graph would skip its CPU-side "
+      "work. Call it outside the capture.",
       call);
 }
 
@@ -240,8 +240,9 @@ c10::DataPtr Pinner::allocate(size_t bytes) {
     if (failed_.exchange(true) || purpose_ == nullptr) return {};
     const std::string_view why = error.what_without_backtrace();
     warn(
-        "cannot pin {} more bytes for {} ({}). Going on unpinned, with slower copies that make the "
-        "loop wait. Free some host memory, or raise the container's limit.",
+        "cannot pin {} more bytes for {} ({}). Continuing with unpinned memory, so copies are "
+        "slower and block the training loop. Free some host memory, or raise the container's "
+        "limit.",
         bytes, purpose_, why.substr(0, why.find('\n')));
     return {};
   }

@@ -197,7 +197,7 @@ void make_directories(FileSystem& disk, const Path& path) {
 }
 
 Path absolute_directory(const Path& path) {
-  require(!path.empty(), "a directory for checkpoints is an empty path");
+  require(!path.empty(), "the checkpoint directory must not be an empty path");
   Path absolute = std::filesystem::absolute(path);
   while (!absolute.has_filename() && absolute.has_relative_path()) {
     absolute = absolute.parent_path();

@@ -62,7 +62,9 @@ int await_child(pid_t child, const std::stop_token& stop) {
     if (interrupted && now - *interrupted > clean_up_time) kill(child, SIGKILL);
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
-  if (ended < 0) throw std::system_error(errno, std::generic_category(), "is SIGCHLD ignored?");
+  if (ended < 0)
+    throw std::system_error(errno, std::generic_category(),
+                            "cannot wait for a child process (is SIGCHLD ignored?)");
   return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 }
 

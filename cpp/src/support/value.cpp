@@ -55,7 +55,7 @@ class Comparison {
     } else if (a.describe() != b.describe() ||
                (real &&
                 std::bit_cast<uint64_t>(*real) != std::bit_cast<uint64_t>(b.as<double>()))) {
-      lines.push_back(fmt::format("{}: {} against {}", path, a.describe(), b.describe()));
+      lines.push_back(fmt::format("{}: {} vs. {}", path, a.describe(), b.describe()));
     } else if (const auto* tensor = a.get_if<at::Tensor>()) {
       compare_tensors(path, *tensor, b.as<at::Tensor>());
     } else if (const auto* list = a.get_if<Value::List>()) {

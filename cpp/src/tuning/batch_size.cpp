@@ -13,7 +13,7 @@ int64_t largest_batch(const BatchRequest& request, const std::function<bool(int6
   int64_t limit = request.limit;
   if (const auto& global = request.global_batch_size) {
     require(*global >= 1 && *global % request.ranks == 0,
-            "global_batch_size must be a multiple of the {} rank(s), and above 0, not {}",
+            "global_batch_size must be a positive multiple of the number of ranks ({}), not {}",
             request.ranks, *global);
     limit = std::min(limit, *global / request.ranks);
   }

@@ -54,27 +54,27 @@ std::optional<std::string> explain_out_of_memory(const std::string& message,
     std::string packed = settings;
     std::erase(packed, ' ');
     return fmt::format(
-        "This is fragmentation: {} is wanted and {} is unused, but in smaller pieces. {}",
+        "GPU memory is fragmented: {} was requested and {} is unused, but only in smaller blocks. "
+        "{}",
         in_units(*wanted), in_units(free + *idle),
         packed.find("expandable_segments:True") == std::string::npos
             ? "Start the job with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-            : "Segments are expandable already, so pad batches to fewer shapes, or make them a "
+            : "expandable_segments is already on, so pad batches to fewer shapes, or make them a "
               "little smaller.");
   }
   const std::string lack = in_units(*wanted - free - *idle);
   // A context, cuDNN and NCCL take up to about 2 GiB.
   if (foreign > std::max(0.2 * *capacity, 2.0 * (1 << 30))) {
     return fmt::format(
-        "This is size, not fragmentation: at least {} is lacking, and {} is held outside this "
-        "process's tensors. "
-        "Look in nvidia-smi for another job, or for other ranks on this GPU.",
+        "The GPU is full, not fragmented: at least {} more is needed, and {} is used by something "
+        "other than this process's tensors. Look in nvidia-smi for another job, or for other ranks "
+        "on this GPU.",
         lack, in_units(foreign));
   }
   return fmt::format(
-      "This is size, not fragmentation: at least {} is lacking, and no allocator setting will "
-      "help. Lower the batch "
-      "size and raise accumulate (dlrt.find_batch_size gives both), or use activation "
-      "checkpointing.",
+      "The GPU is full, not fragmented: at least {} more is needed, so no allocator setting will "
+      "help. Lower the batch size and raise accumulate (dlrt.find_batch_size gives both), or use "
+      "activation checkpointing.",
       lack);
 }
 

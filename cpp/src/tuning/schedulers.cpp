@@ -87,7 +87,7 @@ void LRScheduler::reschedule(bool has_new_settings) {
 
 Warmup::Warmup(LearningRates rates, int64_t steps)
     : rates_(std::move(rates)), given_rates_(rates_.get()), steps_(steps) {
-  require(steps >= 0, "a warm-up's steps must be 0 or more, not {}", steps);
+  require(steps >= 0, "Warmup's steps must be 0 or more, not {}", steps);
   lower();
 }
 
@@ -110,8 +110,9 @@ void Warmup::lift() {
   now.resize(lowered_.size());
   if (now != lowered_) {
     fail(
-        "the learning rate was changed in the middle of its warm-up. Give the scheduler to Warmup, "
-        "or step it while the warm-up is lifted, and keep the Warmup in the checkpoint's state.");
+        "the learning rate was changed in the middle of its warm-up. Pass the scheduler to Warmup, "
+        "or step it inside `with warmup.lifted():` (in C++, between lift() and lower()). Also keep "
+        "the Warmup in the checkpoint's state.");
   }
   rates_.set(std::exchange(full_, {}));
 }

@@ -9,7 +9,7 @@ from _dlrt_tools.aws.account import Account, explained
 
 
 def add_command(commands: Commands) -> None:
-    summary = "find images and instances, launch them, and queue jobs"
+    summary = "find EC2 images and instance types, launch instances, and queue jobs"
     aws = commands.add_parser("aws", help=summary, description=summary)
     aws.set_defaults(main=_aws)
     actions = aws.add_subparsers(dest="action", required=True)
@@ -22,7 +22,7 @@ def add_command(commands: Commands) -> None:
     }
     for name, module in modules.items():
         action = actions.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
-        action.add_argument("--region", help="default: as the AWS CLI's")
+        action.add_argument("--region", help="the AWS region (default: the AWS CLI's region)")
         module.add_arguments(action)
 
 

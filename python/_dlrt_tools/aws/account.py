@@ -10,8 +10,8 @@ from _dlrt_tools.arguments import Refusal
 # By a pattern for AWS's code, or for botocore's class.
 _ADVICE = {
     "Credential|Token|AuthFailure|Signature|SSO|ProfileNotFound": (
-        "Run `aws configure` or `aws sso login`, or check AWS_PROFILE. On an instance, give it "
-        "a role."
+        "Run `aws configure` or `aws sso login`, or check AWS_PROFILE. On an instance, attach an "
+        "IAM role."
     ),
     "Region": "Pass --region, or set AWS_DEFAULT_REGION.",
     "Throttl|RequestLimitExceeded|SlowDown": (
@@ -23,15 +23,17 @@ _ADVICE = {
         "another zone, another --type or --region, or --on-demand."
     ),
     "VcpuLimitExceeded|MaxSpotInstanceCountExceeded": (
-        "The account's quota of vCPUs for this family is too low, and for GPUs it starts at 0. "
-        "Ask for more in Service Quotas, under EC2; spot has a quota of its own."
+        "The account's vCPU quota for this instance family is too low; for GPU instances it "
+        "starts at 0. Request an increase in Service Quotas, under EC2. Spot instances have a "
+        "separate quota."
     ),
-    "AccessDenied|Unauthorized": "Allow that action to this user or role.",
+    "AccessDenied|Unauthorized": "Add that action to the IAM policy of this user or role.",
     "NonExistentQueue|QueueDoesNotExist": (
-        "Check the queue's name, which is the stack's with .fifo, and --region."
+        "Check --region and the queue's name, which is the CloudFormation stack's name followed "
+        "by .fifo."
     ),
-    "InvalidInstanceType": "To list those of this region, run: dlrt aws instances",
-    "InvalidAMIID": "An image's id holds in one region only. To list them, run: dlrt aws ami",
+    "InvalidInstanceType": "To list this region's instance types, run: dlrt aws instances",
+    "InvalidAMIID": "An AMI ID is only valid in one region. To list this region's images, run: dlrt aws ami",
     "Connect": "Check --region and the network.",
 }
 
@@ -42,7 +44,9 @@ def explained() -> Iterator[None]:
     try:
         from botocore.exceptions import BotoCoreError, ClientError
     except ImportError:
-        raise Refusal("this needs boto3, from the aws extra. Run: pip install boto3") from None
+        raise Refusal(
+            "this command needs boto3, which is not installed. Run: pip install boto3"
+        ) from None
     try:
         yield
     except (BotoCoreError, ClientError) as error:

@@ -16,12 +16,23 @@ _MOST_BY_NAME = 10
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--distribution", help="such as ubuntu-24.04, amazon-linux-2023, rhel-8 or rhel-9"
+        "--distribution",
+        help="the Linux distribution, such as ubuntu-24.04, amazon-linux-2023, rhel-8 or rhel-9",
     )
-    command.add_argument("--torch", metavar="X.Y", help="default: each from 2.11 on")
+    command.add_argument(
+        "--torch", metavar="X.Y", help="the torch version (default: every version from 2.11 on)"
+    )
     command.add_argument("--arch", choices=("x86_64", "arm64"), default="x86_64")
-    command.add_argument("--name", metavar="PATTERN", help="other images, as in 'dlrt-*'")
-    command.add_argument("--owner", default="self", help="of those; default: this account")
+    command.add_argument(
+        "--name",
+        metavar="PATTERN",
+        help="list images whose name matches this pattern, such as 'dlrt-*', instead of DLAMIs",
+    )
+    command.add_argument(
+        "--owner",
+        default="self",
+        help="the owner of the images that --name lists (default: this account)",
+    )
     command.set_defaults(work=_list)
 
 
@@ -30,8 +41,8 @@ def _list(account: Account, args: argparse.Namespace) -> int:
     rhel = re.fullmatch(r"rhel-?(\d+)", (args.distribution or "").lower())
     if (args.name and args.distribution) or ((args.name or rhel) and args.torch):
         raise Refusal(
-            "--torch and --distribution choose among DLAMIs. RHEL's images have no torch, and "
-            "--name stands alone."
+            "--name cannot be combined with --torch or --distribution. --torch cannot be combined "
+            "with a RHEL distribution, because RHEL images do not include torch."
         )
     if args.name:
         images = _newest_first(ec2, args.owner, args.name, args.arch)[:_MOST_BY_NAME]
@@ -41,8 +52,8 @@ def _list(account: Account, args: argparse.Namespace) -> int:
         images = newest_dlamis(ec2, args.arch, args.distribution, args.torch)
     if not images:
         raise Refusal(
-            f"no such image is in {ec2.meta.region_name}. Leave an option out, or try another "
-            "--region."
+            f"no matching image was found in {ec2.meta.region_name}. Use fewer filters, or try "
+            "another --region."
         )
     rows = ((each["ImageId"], each["CreationDate"][:10], each["Name"]) for each in images)
     print(table(("IMAGE", "MADE", "NAME"), *rows))

@@ -14,7 +14,11 @@ SUMMARY = "list the instance types whose GPUs are large enough, the cheapest fir
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--gpu-memory", type=float, default=0, metavar="GB", help="that each GPU must have"
+        "--gpu-memory",
+        type=float,
+        default=0,
+        metavar="GB",
+        help="the minimum memory of each GPU, in GB",
     )
     command.set_defaults(work=_list)
 

@@ -41,7 +41,8 @@ class Job:
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             pass
         raise Refusal(
-            "this is no job that this dlrt knows. Use dlrt aws submit, of the worker's version."
+            "this message is not a job that this version of dlrt can read. Submit jobs with dlrt "
+            "aws submit, using the same dlrt version as the worker."
         )
 
 
@@ -56,7 +57,7 @@ class Queue:
         body = json.dumps({_KEY: _VERSION, **asdict(job)})
         if len(body) > _MAX_BYTES:
             raise Refusal(
-                f"the command takes {len(body)} bytes, and {_MAX_BYTES} are allowed. Put it in a "
+                f"the command takes {len(body)} bytes, but the limit is {_MAX_BYTES}. Put it in a "
                 "script."
             )
         # A FIFO queue gives out no message while another of its group is being worked on.
@@ -93,7 +94,7 @@ class Queue:
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.usage = "%(prog)s [--region REGION] --queue QUEUE -- COMMAND..."
-    command.add_argument("--queue", required=True, help="its name or URL")
+    command.add_argument("--queue", required=True, help="the SQS queue's name or URL")
     command.add_argument("command", nargs="+", metavar="COMMAND")
     command.set_defaults(work=_submit)
 

@@ -9,25 +9,47 @@ from _dlrt_tools.arguments import Refusal, at_least
 from _dlrt_tools.aws.account import Account, every, filters
 from _dlrt_tools.aws.images import newest_dlamis
 
-SUMMARY = "show a request for instances that suit training; with --yes, start them"
+SUMMARY = "print an EC2 launch request for training instances; with --yes, send it"
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--type", required=True, help="such as g6.xlarge")
-    add("--count", type=at_least(1), default=1, help="several get a placement group and EFA")
-    add("--image", metavar="AMI", help="default: the newest Ubuntu DLAMI")
-    add("--on-demand", action="store_true", help="default: spot")
-    add("--hibernate", action="store_true", help="where the type allows it")
-    add("--disk-gb", type=at_least(1), default=200, help="of the gp3 root volume; default: 200")
-    add("--iops", type=at_least(3000), default=3000, help="default: 3000")
-    add("--throughput", type=at_least(125), default=500, metavar="MIB_S", help="default: 500")
-    add("--subnet", metavar="ID", help="default: one of the default VPC")
-    add("--security-group", metavar="ID", help="default: the VPC's own")
-    add("--key", metavar="NAME", help="a key pair, for SSH")
-    add("--instance-profile", metavar="NAME", help="for the instances' role")
-    add("--name", default="dlrt", help="their Name tag and placement group; default: dlrt")
-    add("--yes", action="store_true", help="start them, which costs money")
+    add("--type", required=True, help="the instance type, such as g6.xlarge")
+    add(
+        "--count",
+        type=at_least(1),
+        default=1,
+        help="the number of instances (default: 1); more than one get a placement group and EFA",
+    )
+    add("--image", metavar="AMI", help="the image to boot (default: the newest Ubuntu DLAMI)")
+    add("--on-demand", action="store_true", help="use on-demand instances (default: spot)")
+    add("--hibernate", action="store_true", help="enable hibernation, if the type supports it")
+    add(
+        "--disk-gb",
+        type=at_least(1),
+        default=200,
+        help="the size of the gp3 root volume in GB (default: 200)",
+    )
+    add("--iops", type=at_least(3000), default=3000, help="the root volume's IOPS (default: 3000)")
+    add(
+        "--throughput",
+        type=at_least(125),
+        default=500,
+        metavar="MIB_S",
+        help="the root volume's throughput in MiB/s (default: 500)",
+    )
+    add("--subnet", metavar="ID", help="the subnet (default: one in the default VPC)")
+    add(
+        "--security-group",
+        metavar="ID",
+        help="the security group (default: the VPC's default group)",
+    )
+    add("--key", metavar="NAME", help="the EC2 key pair for SSH")
+    add("--instance-profile", metavar="NAME", help="the IAM instance profile to attach")
+    add(
+        "--name", default="dlrt", help="the instances' Name tag and placement group (default: dlrt)"
+    )
+    add("--yes", action="store_true", help="launch the instances, which costs money")
     command.set_defaults(work=_launch)
 
 
@@ -51,7 +73,7 @@ def _launch(account: Account, args: argparse.Namespace) -> int:
     for each in started:
         print(f"Started {each['InstanceId']}, at {each.get('PrivateIpAddress')}.")
     region = f"--region {ec2.meta.region_name}"
-    print("They are billed until:")
+    print("They are billed until you run:")
     if requests := [
         each["SpotInstanceRequestId"]
         for each in started
@@ -135,7 +157,7 @@ def _volume(args: argparse.Namespace, kind: Any, image: Any) -> dict[str, Any]:
     if args.disk_gb < least:
         raise Refusal(f"the root volume is too small. Pass --disk-gb {least} or more.")
     if args.iops > 80_000 or args.throughput > 2000:
-        raise Refusal("gp3 ends at --iops 80000 and --throughput 2000.")
+        raise Refusal("gp3 volumes support at most --iops 80000 and --throughput 2000.")
     if args.iops < 4 * args.throughput:
         raise Refusal(f"gp3 needs 4 IOPS for each MiB/s. Pass --iops {4 * args.throughput}.")
     sizes = {"VolumeSize": args.disk_gb, "Iops": args.iops, "Throughput": args.throughput}
@@ -150,8 +172,8 @@ def _interfaces(args: argparse.Namespace, network: Any) -> list[dict[str, Any]]:
         first["Groups"] = [args.security_group]
     if args.count > 1 and not (args.subnet and args.security_group):
         raise Refusal(
-            "several nodes need a --subnet and a --security-group. The stack in "
-            "deploy/queue.yaml has such a group."
+            "several nodes need a --subnet and a --security-group. The stack in deploy/queue.yaml "
+            "creates a suitable security group."
         )
     if args.count == 1 or not network.get("EfaSupported"):
         return [first]
@@ -184,7 +206,7 @@ def _check_group(ec2: Any, name: str, has_efa: bool) -> None:
         raise Refusal(
             "\n".join(
                 [
-                    f"{name} does not pass all traffic between its members, so a job would hang. "
+                    f"{name} does not allow all traffic between its members, so a job would hang. "
                     "Run:",
                     *missing,
                 ]

@@ -21,30 +21,47 @@ from _dlrt_tools.aws.jobs import Job, Queue
 from _dlrt_tools.aws.records import Records
 from _dlrt_tools.run import PREEMPTED, Ending, supervise, trap
 
-SUMMARY = "run a queue's jobs, and hand one back when this instance gets a notice"
+SUMMARY = "run jobs from an SQS queue, and requeue the current job if this instance is preempted"
 
 _POLL_SECONDS = 1.0
 _LONGEST_TURN = 11.5 * 3600  # SQS hides a message for 12 hours at most.
 _LAST_SECONDS = 20  # Of a notice. Until then, a job's own watcher knows the deadline best.
-_UNPROTECTED = "cannot set the protection from scale-in, and will try again"
+_UNPROTECTED = "cannot set scale-in protection, and will try again"
 _FINISHED = Ending(0, saved=False)
 _MOST_OWN_STOPS = 20  # A command that always exits with 75 must not be paid for for ever.
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--queue", required=True, help="its name or URL")
-    add("--dir", type=directory, default=".", help="in which each job gets a folder to run in")
+    add("--queue", required=True, help="the SQS queue's name or URL")
+    add(
+        "--dir",
+        type=directory,
+        default=".",
+        help="where to create each job's working directory (default: .)",
+    )
     add(
         "--discard",
         action="store_true",
         help="delete a job's folder once it has finished or failed",
     )
     add(
-        "--records", metavar="s3://…", help="for each job's output, and a mark that it has finished"
+        "--records",
+        metavar="s3://…",
+        help="where to upload each job's output and record that the job has finished",
     )
-    add("--protect", nargs=2, metavar=("GROUP", "INSTANCE"), help="from scale-in, during a job")
-    add("--idle", type=at_least(0), metavar="SECONDS", help="exit after that long with no job")
+    add(
+        "--protect",
+        nargs=2,
+        metavar=("GROUP", "INSTANCE"),
+        help="protect this Auto Scaling instance from scale-in while a job runs",
+    )
+    add(
+        "--idle",
+        type=at_least(0),
+        metavar="SECONDS",
+        help="exit after this many seconds without a job",
+    )
     command.set_defaults(work=_work)
 
 
@@ -101,7 +118,8 @@ class Worker:
         self._hidden_for = self._queue.visibility_timeout()
         if self._hidden_for == 0:
             raise Refusal(
-                "the queue's VisibilityTimeout is 0, so every worker would run a job. Make it 300."
+                "the queue's VisibilityTimeout is 0, so every worker would run the same job. Set "
+                "it to 300."
             )
         self._records = Records(account, args.records) if args.records else None
         self._scaling = account.client("autoscaling") if args.protect else None
@@ -119,7 +137,7 @@ class Worker:
                 last_job = time.monotonic()
             elif time.monotonic() - last_job >= idle:
                 return 0
-        _say("stopping on a notice or a signal.")
+        _say("stopping on a preemption notice or a signal.")
         return PREEMPTED
 
     def _protect(self, wanted: bool) -> None:
@@ -169,7 +187,11 @@ class Worker:
         with contextlib.ExitStack() as during:
             output = during.enter_context(self._output(job, folder))
             during.enter_context(
-                _repeating(self._hidden_for / 5, keep_hidden, "cannot keep the message hidden")
+                _repeating(
+                    self._hidden_for / 5,
+                    keep_hidden,
+                    "cannot extend the message's visibility timeout",
+                )
             )
             during.enter_context(_repeating(10, lambda: self._protect(True), _UNPROTECTED))
             try:
@@ -191,19 +213,19 @@ class Worker:
     def _settle(self, message: Any, job: Job, ending: Ending, is_turn_over: bool) -> str:
         if ending == _FINISHED:
             if self._records:
-                with _or_warn("cannot record that it has finished"):
+                with _or_warn("cannot record that the job has finished"):
                     self._records.mark_finished(job.id)
             self._queue.delete(message)
             self._discard(job)
             return "finished"
         if time.monotonic() > self._hidden_until:
-            return "was stopped, since its message could not be kept hidden"
+            return "was stopped, because its message's visibility timeout could not be extended"
         if self._seconds_left() < math.inf or (is_turn_over and ending.saved):
             self._queue.hand_back(message, dataclasses.replace(job, own_stops=0))
-            return "was handed back"
+            return "was returned to the queue"
         if (ending.saved or ending.code == PREEMPTED) and job.own_stops < _MOST_OWN_STOPS:
             self._queue.hand_back(message, dataclasses.replace(job, own_stops=job.own_stops + 1))
-            return "was handed back"
+            return "was returned to the queue"
         self._discard(job)
         self._queue.hide(message, 0)
         return (

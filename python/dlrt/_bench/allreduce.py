@@ -36,7 +36,7 @@ def _time_of_sum(size: int, world: dlrt.World, rounds: int) -> float:
     tensor = torch.ones(size // 4, device=world.device)
     dist.all_reduce(tensor)  # Also warms up.
     if not tensor.eq(world.size).all():
-        raise RuntimeError(f"the sum of {size} bytes is wrong on rank {world.rank}")
+        raise RuntimeError(f"the all-reduce of {size} bytes gave a wrong sum on rank {world.rank}")
     tensor.zero_()
     repeats = min(max((64 << 20) // size, 2), 20)
 

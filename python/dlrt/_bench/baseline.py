@@ -26,10 +26,10 @@ _MAX_BYTES = 1 << 20
 def take_baseline(directory: Path, total_seconds: float, mib: int, save: Path | None) -> None:
     if save is not None and save.exists():
         raise Refusal(
-            f"{save} exists, and a baseline cannot be taken again later. Choose another name."
+            f"{save} exists, and dlrt does not overwrite a baseline. Choose another name."
         )
     if save is not None and not save.parent.is_dir():
-        raise Refusal(f"{save.parent} is not a directory. Make it first.")
+        raise Refusal(f"{save.parent} is not a directory. Create it first.")
     device = dlrt.init().device
     facts = host.ask("gather", paths=[directory]) | frameworks.probe_here()
     settings = _settings(facts) | {"MiB of data": mib}
@@ -57,7 +57,10 @@ def take_baseline(directory: Path, total_seconds: float, mib: int, save: Path | 
     if save is not None:
         baseline = {_KEY: _VERSION, "settings": settings, "measures": results, "facts": facts}
         save.write_text(json.dumps(baseline, indent=1) + "\n")
-        print(f"\nSaved. After a change, take another and run: dlrt bench compare {save} OTHER")
+        print(
+            f"\nSaved. After a change, take another baseline and run: dlrt bench compare {save} "
+            "OTHER"
+        )
 
 
 def _take_round(measures: list[Measure], each_for: float, device: torch.device) -> list[float]:
@@ -113,7 +116,9 @@ def _read(path: Path) -> Any:
         baseline = json.loads(text)
         version = baseline[_KEY]
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise Refusal(f"{path} is no baseline. Take one with: dlrt bench --save FILE") from None
+        raise Refusal(
+            f"{path} is not a baseline file. Take one with: dlrt bench --save FILE"
+        ) from None
     if version != _VERSION:
         raise Refusal(f"{path} is a baseline of version {version}. Upgrade dlrt to read it.")
     return baseline
@@ -125,7 +130,7 @@ def compare(first: Path, second: Path) -> None:
         found = host.ask("compare", **baselines)
     except Refusal as error:
         raise Refusal(f"{first} or {second} is damaged ({error}). Take it again.") from None
-    print(f"{'':<32}{'A':>10}{'B':>10}{'B to A':>9}")
+    print(f"{'':<32}{'A':>10}{'B':>10}{'B / A':>9}")
     for each in found["measures"]:
         verdict = ("FASTER" if each["ratio"] > 1 else "SLOWER") if each["moved"] else ""
         figures = f"{each['first']:10.5g}{each['second']:10.5g}{each['ratio']:8.2f}x"
@@ -141,9 +146,9 @@ def compare(first: Path, second: Path) -> None:
         for each in found["settings"]
     ]
     print(
-        f"\n{moved} measure(s) moved beyond the noise."
+        f"\n{moved} measure(s) changed by more than the noise."
         if moved
-        else "\nNothing moved beyond the noise."
+        else "\nNothing changed by more than the noise."
     )
     if not changes:
         print("No setting differs." + " Look for another program that was running." * bool(moved))

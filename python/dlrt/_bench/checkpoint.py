@@ -129,11 +129,13 @@ def _print_times(samples: Samples) -> None:
         return (samples.median(subject, quantity) or math.nan) / limit
 
     first = samples.median(_DLRT, "first_stall")
-    print(f"\nA run's first save also faults in its staging memory, and stalls {first:.3f} s.\n")
-    verdict("stall over the copy", ratio(_DLRT, "stall", copy), 1.2)
-    verdict("durable over the raw write", ratio(_DLRT, "durable", write), 1.25)
-    verdict("restore over the raw read", ratio(_DLRT, "restore", read), 1.25)
-    verdict("restore over the raw read into new memory", ratio(_DLRT, "restore", read_new), 1.25)
+    print(
+        f"\nA run's first save also allocates its staging memory, and stalls for {first:.3f} s.\n"
+    )
+    verdict("stall / memory copy", ratio(_DLRT, "stall", copy), 1.2)
+    verdict("time until durable / raw write", ratio(_DLRT, "durable", write), 1.25)
+    verdict("restore / raw read", ratio(_DLRT, "restore", read), 1.25)
+    verdict("restore / raw read into new memory", ratio(_DLRT, "restore", read_new), 1.25)
 
 
 def _print_overheads(work: Workload, size: int, directory: Path, rounds: int, count: int) -> None:
@@ -147,7 +149,7 @@ def _print_overheads(work: Workload, size: int, directory: Path, rounds: int, co
         )
         print(f"{title:<24}{saving / _MIB:>11.0f}{restoring / _MIB:>11.0f}")
 
-    print(f"\n{'us a small tensor':<24}{'saving':>11}{'restoring':>11}")
+    print(f"\n{'us per small tensor':<24}{'saving':>11}{'restoring':>11}")
     for tensors in (count // 4, count):
         times = overheads.small_tensors(tensors, directory, rounds)
         print(f"{f'{tensors} tensors':<24}" + "".join(f"{t / tensors * 1e6:>11.1f}" for t in times))

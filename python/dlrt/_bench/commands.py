@@ -18,15 +18,25 @@ def _device(text: str) -> torch.device:
 
 
 def add_command(commands: Commands) -> None:
-    summary = "take a baseline of this host; or with a subject, measure dlrt beside its peers"
+    summary = "measure this host's baseline performance, or compare dlrt with other libraries"
     bench = commands.add_parser("bench", help=summary, description=summary)
     bench.set_defaults(main=_bench)
-    bench.add_argument("--save", type=Path, metavar="FILE", help="keep the baseline, to compare")
-    bench.add_argument("--seconds", type=seconds, default=80, help="of measuring; default: 80")
-    bench.add_argument("--dir", type=directory, default=".", help="on the disk to measure")
-    bench.add_argument("--mib", type=at_least(8), default=256, help="of data; default: 256")
+    bench.add_argument(
+        "--save", type=Path, metavar="FILE", help="save the baseline for `bench compare`"
+    )
+    bench.add_argument(
+        "--seconds", type=seconds, default=80, help="the total time to measure for (default: 80)"
+    )
+    bench.add_argument(
+        "--dir", type=directory, default=".", help="a directory on the disk to measure (default: .)"
+    )
+    bench.add_argument(
+        "--mib", type=at_least(8), default=256, help="MiB of test data (default: 256)"
+    )
     subjects = bench.add_subparsers(dest="subject")
-    compare = subjects.add_parser("compare", help="what moved between two baselines, and why")
+    compare = subjects.add_parser(
+        "compare", help="show which results and settings differ between two baselines"
+    )
     compare.add_argument("first", type=Path, metavar="A")
     compare.add_argument("second", type=Path, metavar="B")
     checkpoint = subjects.add_parser(
@@ -34,33 +44,68 @@ def add_command(commands: Commands) -> None:
         help="saving and restoring a model and AdamW; under a launcher, with DDP and FSDP2",
     )
     loader = subjects.add_parser("loader", help="images, tensors, tokens and Python datasets")
-    loader.add_argument("--images", type=directory, help="a folder of classes; default: made up")
-    loader.add_argument("--seconds", type=seconds, default=1.5, help="a timing; default: 1.5")
-    loader.add_argument("--rounds", type=at_least(1), default=5, help="default: 5")
-    step = subjects.add_parser("step", help="a training step: native, and in each precision")
-    step.add_argument("--device", type=_device, help="default: the GPU, if there is one")
-    step.add_argument("--seconds", type=seconds, default=0.5, help="a timing; default: 0.5")
-    step.add_argument("--rounds", type=at_least(1), default=7, help="default: 7")
-    step.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
-    device = subjects.add_parser("device", help="saving from a GPU, and feeding one")
-    device.add_argument("--device", type=_device, default="cuda", help="default: cuda")
-    allreduce = subjects.add_parser("allreduce", help="bus bandwidth by size, under a launcher")
-    allreduce.add_argument("--mib", type=at_least(1), default=256, help="the largest; default: 256")
-    allreduce.add_argument("--rounds", type=at_least(1), default=5, help="default: 5")
+    loader.add_argument(
+        "--images",
+        type=directory,
+        help="an image folder with one subfolder per class (default: generated images)",
+    )
+    loader.add_argument(
+        "--seconds", type=seconds, default=1.5, help="seconds per timing (default: 1.5)"
+    )
+    loader.add_argument("--rounds", type=at_least(1), default=5, help="timing rounds (default: 5)")
+    step = subjects.add_parser(
+        "step", help="a training step in C++ and Python, and in each precision"
+    )
+    step.add_argument(
+        "--device", type=_device, help="the device (default: the GPU, if there is one)"
+    )
+    step.add_argument(
+        "--seconds", type=seconds, default=0.5, help="seconds per timing (default: 0.5)"
+    )
+    step.add_argument("--rounds", type=at_least(1), default=7, help="timing rounds (default: 7)")
+    step.add_argument("--no-compile", action="store_true", help="skip the torch.compile timing")
+    device = subjects.add_parser("device", help="saving from a GPU, and copying batches to it")
+    device.add_argument("--device", type=_device, default="cuda", help="the device (default: cuda)")
+    allreduce = subjects.add_parser(
+        "allreduce", help="all-reduce bandwidth by message size; run this under a launcher"
+    )
+    allreduce.add_argument(
+        "--mib", type=at_least(1), default=256, help="the largest message in MiB (default: 256)"
+    )
+    allreduce.add_argument(
+        "--rounds", type=at_least(1), default=5, help="timing rounds (default: 5)"
+    )
     mirror = subjects.add_parser("mirror", help="copying to a mirror, and skipping frozen weights")
     mirror.add_argument("to", metavar="MIRROR", help="a directory or an s3:// prefix to work under")
     for each in (checkpoint, device, mirror):
-        each.add_argument("--dir", type=directory, default=".", help="on the disk to measure")
-        each.add_argument("--mib", type=at_least(8), default=1024, help="default: 1024")
-        each.add_argument("--rounds", type=at_least(1), default=5, help="default: 5")
+        each.add_argument(
+            "--dir",
+            type=directory,
+            default=".",
+            help="a directory on the disk to measure (default: .)",
+        )
+        each.add_argument(
+            "--mib",
+            type=at_least(8),
+            default=1024,
+            help="the size of the state in MiB (default: 1024)",
+        )
+        each.add_argument(
+            "--rounds", type=at_least(1), default=5, help="timing rounds (default: 5)"
+        )
     checkpoint.add_argument(
-        "--tensors", type=at_least(40), default=20_000, help="of the small kind; default: 20000"
+        "--tensors",
+        type=at_least(40),
+        default=20_000,
+        help="the number of tensors in the test of small tensors (default: 20000)",
     )
 
 
 def _bench(args: argparse.Namespace) -> int:
     if args.subject is not None and args.save is not None:
-        raise Refusal("--save is for a baseline. Leave the subject out.")
+        raise Refusal(
+            "--save only applies to a baseline. Run dlrt bench --save FILE without a subcommand."
+        )
     logger.setLevel("WARNING")
     if args.subject is None:
         from dlrt._bench.baseline import take_baseline
@@ -89,7 +134,8 @@ def _bench(args: argparse.Namespace) -> int:
 
         if (world := dlrt.init()).size == 1:
             raise Refusal(
-                "use two ranks or more: torchrun --nproc-per-node 2 -m dlrt bench allreduce"
+                "this benchmark needs at least two ranks. Run: torchrun --nproc-per-node 2 -m "
+                "dlrt bench allreduce"
             )
         bench_allreduce(world, args.mib, args.rounds)
     elif args.subject == "mirror":

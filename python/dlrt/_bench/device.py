@@ -28,7 +28,7 @@ def bench_device(device: torch.device, parent: Path, mib: int, rounds: int) -> N
     print(f"{name}, {torch.get_num_threads()} cores, torch {torch.__version__}.", end=" ")
     print(f"Medians of {rounds} round(s).")
     if device.type != "cuda":
-        print("This is no GPU: the figures only show that the benchmark runs.")
+        print("This is not a GPU: the figures only show that the benchmark runs.")
     with tempfile.TemporaryDirectory(prefix="dlrt-bench-", dir=parent) as scratch:
         _bench_saves(device, Path(scratch), mib, rounds)
     _bench_feed(device, mib, rounds)
@@ -120,8 +120,8 @@ def _bench_saves(device: torch.device, scratch: Path, mib: int, rounds: int) -> 
     print(f"  {'dlrt, a save before its staging is pinned':<48}{first:7.3f} s")
     print(f"  {'dlrt, a cold restore':<48}{_median(samples, 'dlrt', 'restore'):7.3f} s")
     stall = _median(samples, "dlrt", "stall")
-    _judge(device, "stall over DCP async_save's", stall / _median(samples, _DCP, "stall"), 0.25)
-    _judge(device, "stall over a pinned copy's", stall / _median(samples, _COPY, "stall"), 0.1)
+    _judge(device, "stall / DCP async_save's stall", stall / _median(samples, _DCP, "stall"), 0.25)
+    _judge(device, "stall / pinned copy's time", stall / _median(samples, _COPY, "stall"), 0.1)
 
 
 def _bench_feed(device: torch.device, mib: int, rounds: int) -> None:
@@ -177,5 +177,5 @@ def _bench_feed(device: torch.device, mib: int, rounds: int) -> None:
         print(f"  {title:<48}{rate:7.2f} GB/s {_median(samples, subject, 'beside'):7.3f} s")
     share = copying / _median(samples, "dlrt", "alone")
     hidden = 1 - (_median(samples, "dlrt", "beside") - computing) / copying
-    _judge(device, "bandwidth over the pinned copy's", share, 0.9, at_least=True)
+    _judge(device, "bandwidth / pinned copy's bandwidth", share, 0.9, at_least=True)
     _judge(device, "share of the copy hidden behind compute", hidden, 0.9, at_least=True)

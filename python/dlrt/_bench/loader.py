@@ -47,7 +47,7 @@ class _Clock:
         for _ in range(self.rounds):
             for name, make in subjects.items():
                 samples.add(name, time=1 / self.rate(make()))
-        print(f"\n{title:<44}{'samples a second':>16}")
+        print(f"\n{title:<44}{'samples/s':>16}")
         for name in subjects:
             print(f"  {name:<42}{1 / (samples.median(name, 'time') or 1):>16,.0f}")
         return lambda prefix: 1 / samples.least("time", prefix)
@@ -99,8 +99,10 @@ def _bench_images(clock: _Clock, folder: Path) -> None:
             datasets.through_spdl, v2, _BATCH, clock.cores
         )
     best = clock.best("Random crops of 224, as float", subjects)
-    verdict("over torch with Pillow", best("dlrt") / best("torch with P"), 2.5, at_least=True)
-    verdict("over torch with v2", best("dlrt") / best("torch with v2"), 1.8, at_least=True)
+    verdict(
+        "speedup over torch with Pillow", best("dlrt") / best("torch with P"), 2.5, at_least=True
+    )
+    verdict("speedup over torch with v2", best("dlrt") / best("torch with v2"), 1.8, at_least=True)
 
 
 def _bench_arrays(clock: _Clock, path: Path) -> None:
@@ -117,7 +119,12 @@ def _bench_arrays(clock: _Clock, path: Path) -> None:
         ),
     ]:
         best = clock.best(title, _ours(own, counts) | _torchs(peer, counts))
-        verdict("best over torch's best", best("dlrt") / best("torch"), 10, at_least=True)
+        verdict(
+            "speedup of dlrt's best over torch's best",
+            best("dlrt") / best("torch"),
+            10,
+            at_least=True,
+        )
 
 
 def _bench_python(clock: _Clock) -> None:
@@ -132,7 +139,7 @@ def _bench_python(clock: _Clock) -> None:
         best = clock.best(title, _ours(dataset, targets) | _torchs(dataset, targets))
         for count, target in targets.items():
             ratio = best(f"dlrt, {count} ") / best(f"torch, {count} ")
-            verdict(f"over torch, with {count} workers", ratio, target, at_least=True)
+            verdict(f"speedup over torch, with {count} workers", ratio, target, at_least=True)
 
 
 def _bench_resume() -> None:

@@ -59,7 +59,7 @@ def _bench_copying(weights: dict[str, torch.Tensor], run: Path, place: str, roun
         delete_scratch(f"{place}/plain")
     samples.print_table({"safe": "copied", "pruned": "and pruned"})
     ratio = samples.least("safe", "dlrt") / samples.least("safe", "plain")
-    verdict("mirroring over the plain client", ratio, 1.2)
+    verdict("mirroring time / plain client's time", ratio, 1.2)
 
 
 def _bytes_written() -> int:
@@ -99,4 +99,4 @@ def _bench_frozen(weights: dict[str, torch.Tensor], run: Path, place: str) -> No
             print_row(f"save {step}", [written, sent, durable])
             if step >= 3:
                 worst = max(worst, written, sent)
-    verdict("the most, from the third save on", worst, 6, "%")
+    verdict("most written or uploaded, from the third save", worst, 6, "%")

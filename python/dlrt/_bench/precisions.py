@@ -38,17 +38,17 @@ def bench_precisions(device: torch.device, seconds: float, rounds: int, compiles
         peaks[name] = _peak_of_a_step(trainers[name], device)
 
     times = take_turns(trainers, seconds, rounds)
-    print(f"  {'':<24}{'ms a step':>12}{'speed':>10}{'peak MiB':>12}")
+    print(f"  {'':<24}{'ms/step':>12}{'speed':>10}{'peak MiB':>12}")
     speeds = {name: ratio(times["fp32"], each) for name, each in times.items()}
     for name, each in times.items():
         print(
             f"  {name:<24}{statistics.median(each) * 1e3:12.1f}{speeds[name]:9.2f}x"
             f"{peaks[name] / 2**20:12.1f}"
         )
-    print("  The peak is what a step takes beyond the weights and the moments.")
+    print("  The peak is the memory that a step needs beyond the weights and optimizer state.")
     if device.type == "cuda":
         default = "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
-        verdict(f"speed of {default}, to fp32", speeds[default], 2, at_least=True)
+        verdict(f"speedup of {default} over fp32", speeds[default], 2, at_least=True)
 
 
 def transformer_on(device: torch.device, dtype: torch.dtype | None, *, compiled: bool) -> Trainer:

@@ -111,5 +111,5 @@ def _report(title: str, work: Workload, parent: Path, rounds: int, samples: Samp
     def ratio(quantity: str, peer: str) -> float:
         return samples.least(quantity, "dlrt") / samples.least(quantity, peer)
 
-    verdict("stall over DCP async_save's", ratio("stall", "DCP async_save"), 0.5)
-    verdict("durable over DCP save's", ratio("durable", "DCP save"), 1)
+    verdict("stall / DCP async_save's stall", ratio("stall", "DCP async_save"), 0.5)
+    verdict("time until durable / DCP save's time", ratio("durable", "DCP save"), 1)

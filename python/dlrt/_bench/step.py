@@ -57,15 +57,15 @@ def _compare(
     times = take_turns({name: make() for name, make in makers.items()}, seconds, rounds)
     print(f"\n{title}; layers of {widths}, batches of {batch}")
     for name, each in times.items():
-        print(f"  {name:<48}{sorted(each)[len(each) // 2] * 1e6:7.1f} us a step")
+        print(f"  {name:<48}{sorted(each)[len(each) // 2] * 1e6:7.1f} us/step")
     verdict(
-        "speed of C++, to the loop by hand",
+        "speedup of C++ over the hand-written loop",
         ratio(times[_BY_HAND], times[_NATIVE]),
         target,
         at_least=True,
     )
     verdict(
-        "time with MixedPrecision, to the loop by hand",
+        "time with MixedPrecision / hand-written loop",
         ratio(times[_WITH_DLRT], times[_BY_HAND]),
         1,
     )

@@ -61,20 +61,23 @@ class _Drill:
         """For a script with no CheckpointManager, the file that holds its final state."""
 
     def run(self, kills: int, notices: int, seed: int) -> None:
-        straight = self._run_straight("straight")
-        print(f"Straight run: {straight.last_step} steps.\n{straight.output(3)}".rstrip())
+        straight = self._run_straight("uninterrupted")
+        print(f"Uninterrupted run: {straight.last_step} steps.\n{straight.output(3)}".rstrip())
         expected = self._first_result(straight)
         report.check_drillable(straight, kills, notices)
 
-        loss = ", each of which takes the disk" if self.lose_disk else ""
+        loss = ", each of which also loses the disk" if self.lose_disk else ""
         print(f"\nAgain, with {kills} kill(s) and {notices} notice(s){loss}, from seed {seed}:")
         interruptions = plan(straight.last_step, kills, notices, seed)
         lives = self._run_interrupted(interruptions, straight)
         print(f"{report.summary(lives)}\n{lives[-1].output(3)}".rstrip())
 
         if differences := _C.differences(expected, self._result("interrupted")):
-            print("\nThe final states differ. Is the script repeatable with no interruption?")
-            self._run_straight("straight again")
+            print(
+                "\nThe final states differ. Running again without interruptions, to check that "
+                "the script is repeatable."
+            )
+            self._run_straight("second uninterrupted")
             unrepeatable = _C.differences(expected, self._result("straight-again"))
             raise report.difference(differences, unrepeatable)
         report.check_landed(interruptions, lives)
@@ -103,7 +106,7 @@ class _Drill:
                 lives.append(life)
                 if not life.landed:
                     if life.code != 0:
-                        raise report.crash(f"in life {len(lives)} of the interrupted run", life)
+                        raise report.crash(f"in attempt {len(lives)} of the interrupted run", life)
                     break
                 if self.lose_disk:
                     shutil.rmtree(self.script.directory)

@@ -33,8 +33,9 @@ class Failure(Exception):
 def crash(where: str, life: Life) -> Failure:
     if life.sent and life.code == -signal.SIGKILL:
         return Failure(
-            f"the script had not stopped {NOTICE_SECONDS} s after a notice, when EC2 would end it. "
-            "Give SpotWatcher no endpoint of its own, and call poll() during long evaluations."
+            f"the script had not stopped {NOTICE_SECONDS} s after a notice, which is when EC2 "
+            "would terminate it. Do not pass endpoint= to SpotWatcher, and call "
+            "checkpoints.poll() during long evaluations."
         )
     return Failure(f"the script ended with code {life.code} {where}:\n{life.output(20)}")
 
@@ -43,13 +44,13 @@ def check_final(straight: Life, state: Any, place: str, *, is_torch_file: bool) 
     """Refuses a straight run that leaves no final state to compare with."""
     if straight.last_step == 0:
         raise Failure(
-            "the script counted no step, so there is nothing to interrupt. It must call "
-            "CheckpointManager.step() or SpotWatcher.check() once a step."
+            "the script did not report any steps, so there is nothing to interrupt. It must call "
+            "CheckpointManager.step() or SpotWatcher.check() once per step."
         )
     if is_torch_file:
         return
     if not state:
-        raise Failure(f"the script saved nothing in {place}. Have it keep its checkpoints there.")
+        raise Failure(f"the script saved nothing in {place}. Make it save its checkpoints there.")
     if (saved := max(run["step"] for run in state.values())) < straight.last_step:
         raise Failure(
             f"the script ran {straight.last_step} steps, but its last checkpoint is of step "
@@ -60,13 +61,13 @@ def check_final(straight: Life, state: Any, place: str, *, is_torch_file: bool) 
 def check_drillable(straight: Life, kills: int, notices: int) -> None:
     if notices and not straight.has_watcher:
         raise Failure(
-            "the script would not hear a notice. Pass watcher=dlrt.SpotWatcher() to its "
-            "CheckpointManager, or drill it with --notices 0."
+            "the script has no SpotWatcher, so it would not receive a preemption notice. Pass "
+            "watcher=dlrt.SpotWatcher() to its CheckpointManager, or drill it with --notices 0."
         )
     if straight.last_step <= kills + notices:
         raise Failure(
-            f"{kills + notices} interruptions cannot land inside a run of {straight.last_step} "
-            "steps. Train for longer, or ask for fewer."
+            f"{kills + notices} interruptions do not fit in a run of {straight.last_step} steps. "
+            "Train for longer, or lower --kills and --notices."
         )
 
 
@@ -79,7 +80,7 @@ def interruption(planned: Interruption, ended: Life, following: Life) -> str:
     if ended.killed_rank is not None:
         line += f" of rank {ended.killed_rank}"
     if (lost := _steps_lost(ended, following)) is None:
-        line += " in that life"
+        line += " of that attempt"
     else:
         line += f", resumed from {following.first_step:>6}: {lost} step(s) lost"
     if ended.seconds_to_commit is not None:
@@ -103,9 +104,9 @@ def check_landed(interruptions: list[Interruption], lives: list[Life]) -> None:
     if (landed := len(lives) - 1) < len(interruptions):
         missed = interruptions[landed]
         raise Failure(
-            f"only {landed} of {len(interruptions)} interruptions landed: the script ran to its "
-            f"end in spite of the {missed.kind} planned for step {missed.step}. It must stop when "
-            "its watcher says so, and take the same steps each time."
+            f"only {landed} of {len(interruptions)} interruptions happened: the script ran to its "
+            f"end despite the {missed.kind} planned for step {missed.step}. It must stop when its "
+            "watcher says so, and take the same steps each time."
         )
     if all(life.first_step == 0 for life in lives):
         raise Failure(
@@ -118,7 +119,10 @@ def difference(resumed: list[str], unrepeatable: list[str]) -> Failure:
     if unrepeatable:
         verdict = "the script is not repeatable. Two runs with no interruption differ in:"
     else:
-        verdict = "the script is repeatable, but resumes wrongly. Straight against interrupted:"
+        verdict = (
+            "the script is repeatable, but does not resume exactly. Uninterrupted vs. interrupted "
+            "run:"
+        )
     lines = unrepeatable or resumed
     shown = [f"  {line.removeprefix('./').removeprefix('state/')}" for line in lines[:8]]
     if len(lines) > len(shown):

@@ -68,8 +68,8 @@ def default_seed(
     agreed = ask_ranks(f"{kind}/{_meetings[kind]}", str(seed), lambda seeds: seeds[0])
     if agreed is None:
         warnings.warn(
-            "not every rank made this loader in time to agree on a seed, so it has the seed "
-            f"{fixed}. Pass seed=, or world_size=1 if one rank uses it alone.",
+            "not every rank created this loader in time to agree on a seed, so it uses the seed "
+            f"{fixed}. Pass seed=, or pass world_size=1 if only one rank uses this loader.",
             stacklevel=3,
         )
     return fixed if agreed is None else int(agreed)

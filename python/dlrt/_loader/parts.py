@@ -137,8 +137,9 @@ def own_generators(dataset: Any, collate_fn: Any) -> list[Part]:
     parts = list(parts_of(dataset))
     if len(parts) >= _MAX_PARTS:
         warnings.warn(
-            f"dlrt has looked for generators in the first {_MAX_PARTS} objects of this dataset "
-            "only. Any that lies deeper is not seeded: keep it in an attribute of the dataset.",
+            f"dlrt searched only the first {_MAX_PARTS} objects of this dataset for random "
+            "generators, and does not seed any that are nested deeper. Store each generator "
+            "directly in an attribute of the dataset.",
             stacklevel=2,
         )
     found = [part for part in parts if is_own_generator(part.value)]

@@ -164,7 +164,12 @@ class SamplerOrder:
     def _mismatches(self, saved: Any, inside: bool) -> list[str]:
         known = {"memory", *self._parts()}
         if inside and ("sampler" not in saved or saved["sampler"].keys() - known):
-            return ["It stopped inside an epoch, and the sampler has changed since."]
+            return [
+                (
+                    "It was saved in the middle of an epoch with a different sampler. Use the same "
+                    "sampler, or leave the loader out of the restore."
+                )
+            ]
         return []
 
     def _draw(self, seed: int, epoch: int) -> Iterator[Any]:
@@ -202,10 +207,10 @@ class SamplerOrder:
                 return
             break
         raise RuntimeError(
-            f"cannot resume at sample {position}: the sampler gives another order than it did "
-            "before. Make it depend only on set_epoch(), on the global generators, on its "
-            "attributes, or on its state_dict(). To go on from the next epoch, call "
-            "loader.set_epoch(loader.epoch + 1)."
+            f"cannot resume at sample {position}: the sampler gives a different order than when "
+            "the checkpoint was saved. Make it depend only on set_epoch(), on the global "
+            "generators, on its attributes, or on its state_dict(). To skip to the next epoch, "
+            "call loader.set_epoch(loader.epoch + 1)."
         )
 
     def _tasks(self, cursor: _C.Cursor, mark: _Mark) -> Iterator[tuple[int, Any, Task]]:

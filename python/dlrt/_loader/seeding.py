@@ -47,7 +47,10 @@ def _has_known_layouts() -> bool:
     ]
     is_known = all(ctypes.string_at(place, len(held)) == held for place, held in expected)
     if not is_known:
-        logger.info("this NumPy or Python is new to dlrt: samples get the same draws, more slowly")
+        logger.info(
+            "dlrt's fast seeding does not support this NumPy or Python version. Samples get the "
+            "same random numbers, but more slowly."
+        )
     return is_known
 
 

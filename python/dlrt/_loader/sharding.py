@@ -35,8 +35,8 @@ def place(
     is_distributed = any(isinstance(s, DistributedSampler) and _shards_itself(s) for s in samplers)
     if is_distributed and size != 1:
         raise ValueError(
-            "a DistributedSampler and world_size would each shard the data: use one. "
-            "global_batch_size implies world_size."
+            "a DistributedSampler and world_size would each shard the data, so use only one of "
+            "them. Passing global_batch_size also turns on sharding by world_size."
         )
     job_rank = group_rank if rank is None else 0
     if (sharding := next(filter(_shards_itself, samplers), None)) is not None:
@@ -77,14 +77,16 @@ def check_split(dataset: Any, opener: Opener | None) -> None:
     if twins is None:
         warnings.warn(
             "not every rank began to read this stream in time, so dlrt could not check that it "
-            "splits itself among them. If it does, or one rank reads it alone, pass world_size=1.",
+            "gives each rank different samples. If it does, or if only one rank reads it, pass "
+            "world_size=1.",
             stacklevel=2,
         )
     elif twins:
         raise ValueError(
-            f"this IterableDataset gives ranks {twins} the same samples. Split it by rank; or pass "
-            f"world_size={rank_and_size()[1]}, and each rank reads all of it and keeps its share. "
-            "If they are meant to be the same, pass world_size=1."
+            f"this IterableDataset gives ranks {twins} the same samples. Split it by rank in the "
+            f"dataset, or pass world_size={rank_and_size()[1]} so that each rank reads all of it "
+            "and keeps only its own share. If the ranks are meant to get the same samples, pass "
+            "world_size=1."
         )
 
 

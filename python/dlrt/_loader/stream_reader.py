@@ -179,7 +179,10 @@ class StreamReader:
             logger.info("the stream's load_state_dict() failed with %r", error)
             return False
         if self._taken != place.taken or not self._digest.matches(digest):
-            logger.info("the stream's state_dict() is not whole, so its epoch so far is read again")
+            logger.info(
+                "the stream's state_dict() did not restore its position, so this epoch is "
+                "replayed up to that position"
+            )
             return False
         self._is_digest_whole = place.digest is not None
         if place.digest is not None:
@@ -194,11 +197,11 @@ class StreamReader:
             self._take(1)
         if self._taken != place.taken or (place.digest and not self._digest.matches(place.digest)):
             raise RuntimeError(
-                f"cannot resume after {place.taken} samples: the stream gives other samples than "
-                "it did before. Seed its shuffles and augmentations, or draw from the global "
-                "generators, and keep its files as they were. Give a field that must differ, such "
-                "as a time, a name that starts with an underscore. To go on from the next epoch, "
-                "call loader.set_epoch(loader.epoch + 1)."
+                f"cannot resume after {place.taken} samples: the stream gives different samples "
+                "than when the checkpoint was saved. Seed its shuffles and augmentations, or use "
+                "the global random generators, and do not change its files. If a field is "
+                "expected to differ, such as a timestamp, start its name with an underscore. To "
+                "skip to the next epoch, call loader.set_epoch(loader.epoch + 1)."
             )
 
     def _take(self, count: int) -> list[Any]:

@@ -50,8 +50,8 @@ class Streams:
         self._memory = Memory(config.dataset, only_seeds=not is_changed)
         if libraries.has_unseeded_shuffle(config.dataset):
             warnings.warn(
-                "this stream was shuffled with no seed, so a resume inside an epoch will be an "
-                "error. Pass seed= to its shuffle().",
+                "this stream was shuffled with no seed, so resuming in the middle of an epoch "
+                "will fail. Pass seed= to its shuffle().",
                 stacklevel=3,
             )
         self._has_read = False
@@ -193,7 +193,8 @@ class Streams:
         places = saved.get("places", [])
         if inside and len(places) != len(self._mark.workers):
             return [
-                f"It stopped inside an epoch with {len(places)} stream(s), one for each worker, "
-                f"and now has {len(self._mark.workers)}. Change num_workers between epochs."
+                f"It was saved in the middle of an epoch with {len(places)} stream(s), one for "
+                f"each worker, but now has {len(self._mark.workers)}. Use the same num_workers; "
+                "it can only change between epochs."
             ]
         return []

@@ -29,7 +29,10 @@ def shield_worker(worker_id: int = 0) -> None:
     process group, so that the trainer can still save, and dies with the trainer."""
     parent = multiprocessing.parent_process()
     if parent is None or parent.pid is None:
-        raise RuntimeError("shield_worker is for a worker. Pass worker_init_fn=dlrt.shield_worker.")
+        raise RuntimeError(
+            "shield_worker must be called in a DataLoader worker process. Pass "
+            "worker_init_fn=dlrt.shield_worker."
+        )
     _C.shield_worker(parent.pid, True)
 
 

@@ -13,11 +13,15 @@ from dlrt._storage.views import Result
 
 
 def add_command(commands: Commands) -> None:
-    summary = "write a page of a run's curves and of where its time went"
+    summary = "write an HTML report of a run's curves and where its time went"
     command = commands.add_parser("report", help=summary, description=summary)
     command.add_argument("first", metavar="RUN", help="a dlrt.Meter's directory or log, or s3://…")
-    command.add_argument("second", metavar="RUN2", nargs="?", help="another, to compare it with")
-    command.add_argument("--out", type=Path, default="report.html", help="default: report.html")
+    command.add_argument(
+        "second", metavar="RUN2", nargs="?", help="a second run to compare it with"
+    )
+    command.add_argument(
+        "--out", type=Path, default="report.html", help="the file to write (default: report.html)"
+    )
     command.add_argument("--json", action="store_true", help="also print the figures as JSON")
     command.set_defaults(run=_report)
 
@@ -28,7 +32,9 @@ def _report(args: argparse.Namespace) -> Result:
     if out.is_file():
         with out.open("rb") as existing:
             if SIGNATURE.encode() not in existing.read(300):
-                raise ValueError(f"{out} exists, and is no report. Choose another with --out.")
+                raise ValueError(
+                    f"{out} exists and is not a dlrt report. Choose another file with --out."
+                )
     out.write_text(page(runs), encoding="utf-8", errors="replace")
     lines = [f"{place}: {headline(summary)}" for place, summary in runs]
     facts = {"runs": [{"run": place, **summary} for place, summary in runs]}

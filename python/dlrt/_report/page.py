@@ -21,10 +21,10 @@ _USES = {
     "down": "Downtime",
 }
 _CAUSES = {
-    "notice": "A notice or a signal",
+    "notice": "A preemption notice or a signal",
     "kill": "Killed, or the disk was lost",
     "error": "An error",
-    "rollback": "The program went back",
+    "rollback": "Rolled back to an earlier checkpoint",
 }
 _MOST_INTERRUPTIONS = 50
 _MOST_NAMES = 200  # Of each kind. A browser cannot draw a chart for each of thousands.
@@ -59,12 +59,12 @@ def page(runs: Runs) -> str:
     names = [f'<span class="key run{i}">{escape(name)}</span>' for i, (name, _) in enumerate(runs)]
     sections = [
         f"<h1>{' and '.join(names)}</h1>",
-        "<h2>What holds the run back</h2>",
+        "<h2>Where the time went</h2>",
         *(_time(name, summary, len(runs) > 1) for name, summary in runs),
         f"<h2>{'Comparison' if len(runs) > 1 else 'Figures'}</h2>",
         _figures(runs),
         *_names_left_out([summary for _, summary in runs]),
-        "<h2>Curves</h2><p>By step. A dashed line marks where a run went on after an "
+        "<h2>Curves</h2><p>By step. A dashed line marks where a run resumed after an "
         "interruption, and &times; a value that was not finite.</p>",
         f'<div class="charts">{"".join(_charts([summary for _, summary in runs]))}</div>',
         *(_interruptions(name, summary, len(runs) > 1) for name, summary in runs),
@@ -117,14 +117,14 @@ def _figures(runs: Runs) -> str:
     for kind in ("recorded", "evaluated"):
         for key in _keys(summaries, kind):
             add(f"Last {key}", [each[kind].get(key, [(0, None)])[-1][1] for each in summaries])
-    add("Samples a second", [each["samples_per_second"] for each in summaries])
-    add("Steps a second", [each["steps_per_second"] for each in summaries])
-    add("Time in all", [sum(each["seconds"].values()) for each in summaries], _duration)
+    add("Samples per second", [each["samples_per_second"] for each in summaries])
+    add("Steps per second", [each["steps_per_second"] for each in summaries])
+    add("Total time", [sum(each["seconds"].values()) for each in summaries], _duration)
     for use, title in _USES.items():
         add(title, [each["seconds"][use] for each in summaries], _duration)
     add("Peak host memory", [each["peak_host_bytes"] for each in summaries], _gibibytes)
     add("Peak device memory", [each["peak_device_bytes"] for each in summaries], _gibibytes)
-    return _table(["", *(name for name, _ in runs), *["Second to first"] * (len(runs) - 1)], rows)
+    return _table(["", *(name for name, _ in runs), *["Second / first"] * (len(runs) - 1)], rows)
 
 
 def _all_keys(summaries: Sequence[Summary], kind: str) -> list[str]:
@@ -166,7 +166,7 @@ def _charts(summaries: Sequence[Summary]) -> list[str]:
         for key in _keys(summaries, kind)
     ]
     for key, title, unit, floor in (
-        ("samples_per_second", "Samples a second", 1, [0]),
+        ("samples_per_second", "Samples per second", 1, [0]),
         ("data_wait_share", "Waiting for data, % of the time", 0.01, [0, 5]),
         ("stall_share", "Checkpoint stall, % of the time", 0.01, [0, 5]),
         ("peak_bytes", "Peak memory, GiB", 2**30, [0]),
@@ -194,5 +194,5 @@ def _interruptions(name: str, summary: Summary, is_named: bool) -> str:
         for each in found[-_MOST_INTERRUPTIONS:]
     )
     return heading + _table(
-        ["Cause", "Went on from step", "Steps lost", "Work lost", "Down for"], rows
+        ["Cause", "Resumed from step", "Steps lost", "Work lost", "Down for"], rows
     )

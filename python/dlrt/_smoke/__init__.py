@@ -24,14 +24,16 @@ def add_command(commands: Commands) -> None:
     summary = "train a small model on each GPU or the CPU, and check the result"
     command = commands.add_parser("smoke", help=summary, description=summary)
     command.add_argument(
-        "--dir", type=directory, help="for the checkpoint; default: $TMPDIR or /tmp"
+        "--dir",
+        type=directory,
+        help="where to write the test checkpoint (default: $TMPDIR or /tmp)",
     )
     command.add_argument(
         "--tensorflow",
         nargs="?",
         const=sys.executable,
         metavar="PYTHON",
-        help="also in TensorFlow, with and without XLA; in this Python or that one",
+        help="also test TensorFlow, with and without XLA, in PYTHON (default: this Python)",
     )
     command.set_defaults(main=_smoke)
 
@@ -67,7 +69,7 @@ def _smoke(args: argparse.Namespace) -> int:
 
 
 def _no_gpu() -> str:
-    raise Failed("this host has one, and torch sees none.")
+    raise Failed("this host has a GPU, but torch does not see it.")
 
 
 def _train(problem: Problem, device: torch.device) -> str:
@@ -98,7 +100,7 @@ def _mixed_precision(device: torch.device) -> str:
     amp.backward(output.float().square().mean())
     error = float((before - model.weight.detach() - exact).norm() / exact.norm())
     if output.dtype is not amp.dtype or not error < 0.02:
-        raise Failed(f"a step in {output.dtype} is {error:.1%} off the one in fp32.")
+        raise Failed(f"a step in {output.dtype} differs by {error:.1%} from the same step in fp32.")
     return f"a step in {amp.dtype} is within {error:.2%} of the one in fp32"
 
 
@@ -120,7 +122,7 @@ def _round_trip(device: torch.device, run: Path) -> str:
         checkpoints.restore()
     if not saved["weights"].equal(restored["weights"]):
         raise Failed("what was restored is not what was saved.")
-    return "the same bits came back"
+    return "the restored weights are identical"
 
 
 def _in_tensorflow(problem: Problem, python: str, xla: bool, scratch: Path) -> str:
@@ -141,7 +143,7 @@ def _in_tensorflow(problem: Problem, python: str, xla: bool, scratch: Path) -> s
         last_line = done.stderr.strip().rpartition("\n")[2]
         raise Failed(
             f"{last_line or f'code {done.returncode}'}. If TensorFlow is in another environment, "
-            "pass its Python."
+            "pass that environment's Python to --tensorflow."
         )
     runs = json.loads(done.stdout.splitlines()[-1])
     return "; ".join(f"on {device}, {problem.judge(losses)}" for device, losses in runs.items())

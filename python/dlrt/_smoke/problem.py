@@ -36,10 +36,11 @@ class Problem:
     def judge(self, losses: Sequence[float]) -> str:
         course = f"from {losses[0]:.5f} to {losses[-1]:.5f}"
         if not losses[-1] < losses[0]:
-            raise Failed(f"the loss went {course}, and should fall.")
+            raise Failed(f"the loss went {course}, but should have fallen.")
         error = np.max(np.abs(np.divide(losses, self._expected) - 1))
         if not error <= _TOLERANCE:
             raise Failed(
-                f"the loss is up to {error:.1e} off the CPU's, and {_TOLERANCE:g} is allowed."
+                f"the loss differs by up to {error:.1e} from the CPU's, but the tolerance is "
+                f"{_TOLERANCE:g}."
             )
         return f"the loss fell {course}, within {error:.0e} of the CPU's"

@@ -27,7 +27,7 @@ def _choice(name: str, value: object, choices: tuple[str, ...]) -> int:
 def _several(name: str, value: Any, count: int) -> list[Any]:
     values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if len(values) not in (1, count):
-        raise ValueError(f"{name} must be one number or {count}, not {value!r}")
+        raise ValueError(f"{name} must be one number or {count} numbers, not {value!r}")
     return values * (count // len(values))
 
 

@@ -44,15 +44,15 @@ def unknown_names(tree: Any, known: Known) -> list[str]:
     for tag, *items in _tagged([tree]):
         if tag in _NAMING and find(items[0]) is None:
             problems[items[0]] = (
-                f"It holds a {short(items[0])} of {items[0].partition(':')[0]}, which this "
-                "program does not know. Before restore(), define it if it is a dataclass, a named "
-                "tuple or an enum; or else put one in the state, or give it to "
-                "torch.serialization.add_safe_globals."
+                f"It holds a {short(items[0])} from the module {items[0].partition(':')[0]}, "
+                "which this program does not know. If it is a dataclass, a named tuple or an "
+                "enum, define it before restore(). Otherwise put an instance of it in the state, "
+                "or pass it to torch.serialization.add_safe_globals."
             )
         if tag == shards.OPAQUE_TAG and not shards.has_cut(*items[1:]):
             problems[tag] = (
-                "It holds quantized shards, which cannot be cut afresh. Use the number of ranks "
-                "and the mesh that saved it."
+                "It holds quantized shards, which cannot be resharded. Use the same number of "
+                "ranks and the same device mesh as when it was saved."
             )
     return list(problems.values())
 
@@ -92,7 +92,7 @@ class _Decoder:
         if tag in _DECODERS:
             return _DECODERS[tag](*map(self.decode, items))
         if tag not in _BY_TAG:
-            raise ValueError(f'it holds a "{tag}", which this dlrt does not know')
+            raise ValueError(f'it holds a "{tag}", which this version of dlrt cannot read')
         return _BY_TAG[tag](self, live, *items)
 
     def _key(self, key: Any) -> Any:
@@ -165,7 +165,10 @@ class _Decoder:
         if self._find(name) is None:
             return self.decode(state)
         if type(live).__qualname__ != short(name):
-            raise ValueError(f"it holds a {short(name)}, where the program has none to load")
+            raise ValueError(
+                f"the checkpoint holds a {short(name)} here, but the program has no such object "
+                "to load it into"
+            )
         metrics.load_state(live, self.decode(state, metrics.state_of(live)))
         return live
 
@@ -182,7 +185,7 @@ class _Decoder:
         if kind is None:
             return inner
         if not issubclass(kind, torch.Tensor):
-            raise ValueError(f"{short(name)} is no tensor")
+            raise ValueError(f"{short(name)} is not a torch.Tensor subclass")
 
         def wrap(local: dict[str, Any]) -> Any:
             size, stride = shards.form_beside(inner, local, *form)

@@ -67,7 +67,10 @@ class _Encoder:
         try:
             return dict(pairs)
         except TypeError:
-            raise _Refusal("an object is one of its keys. Use a name or a tuple.") from None
+            raise _Refusal(
+                "one of its keys is an object that cannot be saved as a key. Use a string, a "
+                "number or a tuple."
+            ) from None
 
     def _items(self, value: Any, depth: int) -> list[Any]:
         return [self._child(i, item, depth) for i, item in enumerate(value)]
@@ -106,9 +109,9 @@ class _Encoder:
         if not self._known.admits(thing):
             name = classes.short(name_of(thing))
             raise _Refusal(
-                f"a later job would not know {name}, which the state did not hold at the start. "
-                "Put it there before restore(), or call torch.serialization.add_safe_globals("
-                f"[{name}])."
+                f"a resumed job could not restore {name}, because it was not in the state when "
+                "this job started. Put it there before restore(), or call "
+                f"torch.serialization.add_safe_globals([{name}])."
             )
         return name_of(thing)
 
@@ -149,7 +152,10 @@ class _Encoder:
         if entry := next((name for name, it in self._known.entries.items() if it is value), None):
             return ("entry", entry)
         if kind.__name__ in _ENTRIES_ONLY and kind.__module__.startswith(("dlrt.", "torch.")):
-            raise _Refusal(f"a {kind.__name__} must be an entry of the state, and not inside one.")
+            raise _Refusal(
+                f"a {kind.__name__} must be a top-level entry of the state, not nested inside "
+                "another entry."
+            )
         if loads_itself(value):
             return self._stateful(value, depth)
         if not classes.is_plain(value):
@@ -180,8 +186,8 @@ class _Encoder:
             known.objects[name] = max(known.objects[name], self._objects[name])
         if self._objects[name] > known.objects[name]:
             raise _Refusal(
-                f"a later job would have no {type(value).__name__} there to load it into. Make it "
-                "before restore()."
+                f"a resumed job would have no {type(value).__name__} there to load it into. "
+                "Create it before restore()."
             )
         state = self._child("state_dict()", metrics.state_of(value), depth)
         return ("stateful", self._name(type(value)), state)

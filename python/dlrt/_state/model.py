@@ -91,7 +91,8 @@ class ModelAdapter(Adapter):
         if key := self_loading.first_lost_key(self.target):
             raise CheckpointError(
                 f"cannot save {self.name}: its state_dict() has {key}, which load_state_dict() "
-                "does not take. Give that module a _load_from_state_dict, or use get_extra_state."
+                "does not accept. Give that module a _load_from_state_dict, or use "
+                "get_extra_state."
             )
 
     def check_restorable(self) -> None:
@@ -101,7 +102,8 @@ class ModelAdapter(Adapter):
             if not is_same and key not in slots and not key.startswith(self._start_prefixes):
                 raise CheckpointError(
                     f"cannot save {self.name}: {key} has been added, removed or resized since the "
-                    "start, so a later job's model would not fit. Do that before restore()."
+                    "job started, so the checkpoint would not match a resumed job's model. Make "
+                    "that change before restore()."
                 )
 
     def settings(self) -> Any:
@@ -184,7 +186,9 @@ class ModelAdapter(Adapter):
         for _, parameter in flipped:
             parameter.requires_grad = not parameter.requires_grad
         if flipped and rank_and_size()[0] == 0:
-            said = "%d parameter(s) of %s, such as %s, are frozen or thawed as the run had them"
+            said = (
+                "%d parameter(s) of %s, such as %s, are frozen or unfrozen to match the checkpoint"
+            )
             logger.info(said, len(flipped), self.name, flipped[0][0])
         if "metrics" in state:
             metrics.set_states(self.target, state["metrics"])

@@ -82,7 +82,7 @@ def _array(dtype: str, data: Any, *shape: int) -> Any:
 def torch_constant(name: str) -> Any:
     constant = vars(torch).get(name)
     if not isinstance(constant, _TORCH_CONSTANTS):
-        raise ValueError(f"this torch has no {name}")
+        raise ValueError(f"this version of torch has no {name}")
     return constant
 
 

@@ -126,8 +126,8 @@ class SchedulerAdapter(ObjectAdapter):
         if len(places) > len(getattr(self.target, "lr_lambdas", places)):
             if None in places:
                 raise ValueError(
-                    "the run has given an added group a function of its own. Add that group and "
-                    "its function before restore()."
+                    "the checkpoint has a parameter group that was added during training with its "
+                    "own lr_lambda. Add that group and its function before restore()."
                 )
             self.target.lr_lambdas = [self._start_functions[place] for place in places]
         super().write(state)
@@ -195,8 +195,8 @@ class SchedulerAdapter(ObjectAdapter):
                     self.target.step()
         except Exception as error:
             raise CheckpointError(
-                f'the new settings of "{self.name}" do not reach its step {counts[0]}, where the '
-                f"run is: {error}"
+                f'the new settings of "{self.name}" cannot be applied, because the scheduler '
+                f"fails before it reaches the checkpoint's step {counts[0]}: {error}"
             ) from error
 
 

@@ -93,7 +93,7 @@ def load(model: nn.Module, state: dict[str, Any], live: dict[str, Any]) -> None:
     # A model's state_dict may leave out what does not train.
     missing, unexpected = model.load_state_dict(state, strict=False)
     if refused := [*unexpected, *(key for key in missing if key in live)]:
-        raise ValueError(f"the model does not load {', '.join(refused[:4])}")
+        raise ValueError(f"the model's load_state_dict() did not load {', '.join(refused[:4])}")
 
 
 def _load_scales(module: Any, key: str, state: dict[str, Any]) -> None:
@@ -108,7 +108,10 @@ def _load_scales(module: Any, key: str, state: dict[str, Any]) -> None:
         weight.bnb_quantized = True
     restored = QuantState.from_dict(scales, weight.device)
     if weight.quant_state is not None and restored.shape != weight.quant_state.shape:
-        raise ValueError(f"{key} was quantized from the shape {list(restored.shape)}")
+        raise ValueError(
+            f"{key} had the shape {list(restored.shape)} before it was quantized, which does not "
+            "match this model"
+        )
     module.quant_state = weight.quant_state = restored
 
 

@@ -81,10 +81,12 @@ def _measure(tensor: Any) -> _Cut:
     if any(placement.is_partial() for placement in placements):
         raise ValueError("it is a partial sum. Redistribute it to Shard or Replicate first.")
     if mesh.get_coordinate() is None:
-        raise ValueError("its mesh leaves this rank out. Use one of all the ranks.")
+        raise ValueError(
+            "its device mesh does not include this rank. Use a mesh that includes all ranks."
+        )
     shape, offset = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
     if tuple(shape) != tensor._local_tensor.shape:
-        raise ValueError("its shard has not the shape that its placements give. Redistribute it.")
+        raise ValueError("its local shard's shape does not match its placements. Redistribute it.")
     replica, replicas = 0, 1
     for placement, place, size in zip(placements, mesh.get_coordinate(), mesh.shape, strict=True):
         if placement.is_replicate():

@@ -53,7 +53,7 @@ TEST_F(ForgedManifest, APathThatLeavesTheDirectoryIsRefused) {
 TEST_F(ForgedManifest, AbsurdSizesAreRefusedBeforeAnyMemoryIsTaken) {
   expect_refusal("/tensors/0/shape", {1LL << 40, 1LL << 40}, "absurd");
   expect_refusal("/tensors/0/shape", {0, 1LL << 62}, "absurd");
-  expect_refusal("/tensors/0/shape", {3, 1LL << 40}, "do not tile");
+  expect_refusal("/tensors/0/shape", {3, 1LL << 40}, "do not cover it exactly");
   expect_refusal("/tensors/0/shape", {-3, -4}, "negative");
   expect_refusal("/tensors/0/chunks/0/begin", 1LL << 62, "outside its file");
   expect_refusal("/tensors/0/chunks/0/bytes", ~0ULL, "integer");
@@ -96,7 +96,7 @@ TEST_F(ForgedManifest, ATensorMayBeShardsInASharedFile) {
   }
   const at::Tensor expected = numbers.view({2, 3, 2}).permute({1, 0, 2}).reshape({3, 4});
   EXPECT_THAT(differences(read_with(body.dump()), expected), IsEmpty());
-  expect_refusal("/tensors/0/chunks/0/offset", {0, 0}, "do not tile");
+  expect_refusal("/tensors/0/chunks/0/offset", {0, 0}, "do not cover it exactly");
 }
 
 TEST_F(ForgedManifest, AnyOneFieldMayHoldAnythingWithoutACrash) {

@@ -87,8 +87,8 @@ TEST(Differences, NameEachPlaceAndSeeEveryBit) {
   const Value a = Value::Dict{{"t", zeros}, {"n", 1}, {"z", 0.0}, {"a", 1}};
   const Value b = Value::Dict{{"n", 1.0}, {"t", zeros.neg()}, {"z", -0.0}, {"b", 1}};
   EXPECT_THAT(differences(a, b),
-              ElementsAre("t: 4 of 4 elements differ", HasSubstr("n: 1 against 1."),
-                          HasSubstr("z: "), "a: in one state only", "b: in one state only"));
+              ElementsAre("t: 4 of 4 elements differ", HasSubstr("n: 1 vs. 1."), HasSubstr("z: "),
+                          "a: in one state only", "b: in one state only"));
 }
 
 TEST(Finiteness, NanAndInfinityCountButAMasksMinusInfinityDoesNot) {

@@ -84,7 +84,7 @@ TEST(OwnStore, ServesAsAMirrorFromWhichAnotherDiskResumes) {
 
 TEST(OwnStore, AnUnknownSchemeIsRefused) {
   EXPECT_THAT([] { load("nothing://runs/a"); },
-              ThrowsMessage<std::invalid_argument>(HasSubstr("neither a directory nor")));
+              ThrowsMessage<std::invalid_argument>(HasSubstr("unsupported URL scheme")));
   EXPECT_THROW(register_store("map://", {}), std::invalid_argument);
 }
 

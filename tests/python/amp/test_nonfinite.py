@@ -8,7 +8,7 @@ import dlrt
 from helpers import assert_same, restore, save, small_state, snapshot
 
 UNSCALED = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-pytestmark = pytest.mark.filterwarnings("ignore:an update was skipped")
+pytestmark = pytest.mark.filterwarnings("ignore:an optimizer update was skipped")
 
 
 def plain_sgd(model, **options):
@@ -31,7 +31,7 @@ def test_a_bad_batch_changes_no_weight_moment_rate_or_statistic(dtype, fused, ba
     step(1)
     before = snapshot(state)
     before["model"]["1.num_batches_tracked"] += 2
-    with pytest.warns(UserWarning, match="an update was skipped") as caught:
+    with pytest.warns(UserWarning, match="an optimizer update was skipped") as caught:
         step(bad)
         step(bad)
     assert_same(snapshot(state), before)

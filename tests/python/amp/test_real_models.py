@@ -175,7 +175,7 @@ def test_a_copy_of_a_layer_in_fp32_uses_its_own_weights(clone):
     [
         (nn.Linear(2, 2).half(), r"module\.float\(\)"),
         (nn.ModuleList(), "each module"),
-        (nn.Linear, "takes a module"),
+        (nn.Linear, "takes an nn.Module"),
     ],
 )
 def test_keep_fp32_refuses_what_it_cannot_keep(module, message):

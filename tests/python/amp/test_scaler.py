@@ -85,10 +85,10 @@ def test_torchs_other_calls_work():
 def test_calls_out_of_order_say_what_is_missing():
     weight = nn.Parameter(torch.ones(1))
     optimizer, scaler = torch.optim.SGD([weight]), dlrt.GradScaler()
-    with pytest.raises(RuntimeError, match=r"before any scale\(\)"):
+    with pytest.raises(RuntimeError, match=r"before scale\(\)"):
         scaler.step(optimizer)
     scaler.scale(weight.sum()).backward()
-    with pytest.raises(RuntimeError, match=r"no step\(\)"):
+    with pytest.raises(RuntimeError, match=r"without step\(\)"):
         scaler.update()
     scaler.step(optimizer)
     for again in (scaler.step, scaler.unscale_):

@@ -314,9 +314,9 @@ class Unloadable(nn.Linear):
     [
         (nn.ReLU, None, "this ReLU is empty"),
         (Forgetful, None, "this Forgetful is empty"),
-        (lambda: Unloadable(2, 2), None, r"has count, which load_state_dict\(\) does not take"),
-        (lambda: dict(f=lambda: 1), lambda extra: extra.update(f=lambda: 2), "would not know"),
-        (dict, lambda extra: extra.update(a=Meter()), "a later job would not know Meter"),
+        (lambda: Unloadable(2, 2), None, r"has count, which load_state_dict\(\) does not accept"),
+        (lambda: dict(f=lambda: 1), lambda extra: extra.update(f=lambda: 2), "could not restore"),
+        (dict, lambda extra: extra.update(a=Meter()), "a resumed job could not restore Meter"),
         (dict, lambda extra: extra.update(a=nn.Linear(2, 2)), "would have no Linear there"),
         (dict, lambda extra: extra.update(a=iter([])), "entry/a: a .* cannot be stored"),
         (
@@ -324,7 +324,7 @@ class Unloadable(nn.Linear):
             lambda model: model.add_module("head", nn.PReLU()),
             "head.weight has been added",
         ),
-        (lambda: [dlrt.DataLoader(range(3))], None, "must be an entry of the state"),
+        (lambda: [dlrt.DataLoader(range(3))], None, "must be a top-level entry of the state"),
     ],
 )
 def test_what_could_not_be_restored_is_refused_by_the_first_step(run, entry, change, said):

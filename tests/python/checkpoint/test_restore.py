@@ -166,7 +166,7 @@ def test_a_changed_thread_count_is_warned_of(run):
     assert torch.__version__.startswith(environment["torch"])
     torch.set_num_threads(3)
     try:
-        with pytest.warns(UserWarning, match="threads was 1 and is 3"):
+        with pytest.warns(UserWarning, match="threads was 1 and is now 3"):
             restore(run, small_state())
     finally:
         torch.set_num_threads(1)

@@ -96,7 +96,7 @@ def test_one_line_says_what_has_changed_and_only_once(run, caplog):
     for lr, steps, stop in ((0.1, 6, 3), (0.05, 12, 4), (0.05, 12, 5)):
         rates(run, "cosine", lr, steps, stop)
     (line,) = (line for line in caplog.messages if "settings" in line)
-    assert line.endswith("scheduler's T_max is 12, and was 6; optimizer's lr is 0.05, and was 0.1")
+    assert line.endswith("scheduler's T_max is 12 (was 6); optimizer's lr is 0.05 (was 0.1)")
 
 
 @pytest.mark.parametrize("as_given", [float, torch.tensor])
@@ -120,7 +120,7 @@ def test_a_rate_that_the_run_has_lowered_stays_lower_and_other_options_apply(run
 def test_a_schedule_that_ends_before_the_run_does_is_refused(run):
     rates(run, "one cycle", 0.1, 12, 8)
     with pytest.raises(
-        dlrt.CheckpointError, match='settings of "scheduler" do not reach its step 8'
+        dlrt.CheckpointError, match=r'settings of "scheduler" cannot be applied.* step 8'
     ):
         rates(run, "one cycle", 0.1, 4, 8)
 
@@ -147,7 +147,7 @@ def test_a_released_checkpoint_keeps_its_rate_and_says_so(run, caplog):
     assert (
         optimizer.param_groups[0]["lr"] == dlrt.load(run)["optimizer"]["param_groups"][0]["lr"] != 7
     )
-    assert "as saved, and not 7," in caplog.text
+    assert "instead of the script's 7," in caplog.text
 
 
 def thawing(directory, stop, when, adds, frozen=True):

@@ -87,8 +87,8 @@ def damaged_manifest(path):
 
 OCCUPANTS = {
     "it is a file": lambda path: torch.save(1, path),
-    "it holds notes.txt": own_file_in_a_checkpoint,
-    "it holds": lambda path: save(path, small_state()),
+    "it contains notes.txt": own_file_in_a_checkpoint,
+    "it contains": lambda path: save(path, small_state()),
     "of a CheckpointManager": lambda path: shutil.copytree(
         save(path.with_name("other"), small_state()), path
     ),

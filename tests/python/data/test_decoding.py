@@ -225,7 +225,7 @@ def test_an_image_past_the_pixel_limit_is_refused_by_its_header(tmp_path):
     }
     write(tmp_path, files)
     for index in range(2):
-        with pytest.raises(RuntimeError, match="60000 x 50000 pixels, and the limit is 178956970"):
+        with pytest.raises(RuntimeError, match="60000 x 50000 pixels, but the limit is 178956970"):
             ImageFolder(tmp_path)[index]
     with pytest.raises(RuntimeError, match="raise max_pixels"):
         ImageFolder(tmp_path, max_pixels=40 * 30 - 1)[2]
@@ -236,12 +236,12 @@ def test_an_image_past_the_pixel_limit_is_refused_by_its_header(tmp_path):
     ("make", "message"),
     [
         (lambda: ImageTransform.train(0), "size must be from 1"),
-        (lambda: ImageTransform.eval(224, 200), "resize must be from the size"),
-        (lambda: ImageTransform.train(8, scale=(1, 0.5)), "scale must be a lower and a higher"),
+        (lambda: ImageTransform.eval(224, 200), "resize must be at least the crop size"),
+        (lambda: ImageTransform.train(8, scale=(1, 0.5)), "scale must be a .min, max. pair"),
         (lambda: ImageTransform.train(8, ratio=(0, 1)), "ratio must be above 0"),
         (lambda: ImageTransform.train(8, std=0), "std must not be 0"),
         (lambda: ImageTransform.train(8, mean=(1, 2)), "mean must be one number or 3"),
-        (lambda: ImageTransform.train(8, flip=2), "flip must be a chance"),
+        (lambda: ImageTransform.train(8, flip=2), "flip must be a probability"),
         (lambda: ImageTransform.train(8, interpolation="nearest"), "'bilinear', 'bicubic'"),
     ],
 )

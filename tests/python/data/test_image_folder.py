@@ -78,7 +78,7 @@ def test_an_image_that_torchvision_leaves_out_gets_a_warning(tmp_path, name):
 def test_folders_that_are_not_as_expected_are_named(tmp_path):
     with pytest.raises(RuntimeError, match="missing: No such file"):
         ImageFolder(tmp_path / "missing")
-    with pytest.raises(RuntimeError, match="one folder for each class"):
+    with pytest.raises(RuntimeError, match="one subfolder per class"):
         ImageFolder(write(tmp_path, {"x.txt": b""}))
     write(tmp_path, {"a/notes.txt": b"", "b/x.jpg": JPEG})
     with pytest.raises(
@@ -103,7 +103,7 @@ def test_skipping_warns_once_and_keeps_all_ranks_in_step(tmp_path):
     def epoch(**options):
         return list(dlrt.DataLoader(images, 2, True, world_size=2, **options))
 
-    with pytest.warns(UserWarning, match=r"half\.jpg: it is cut short") as warnings:
+    with pytest.warns(UserWarning, match=r"half\.jpg: it is truncated") as warnings:
         ranks = [epoch(rank=rank) for rank in range(2)]
         assert_same([epoch(rank=rank, num_workers=2) for rank in range(2)], ranks)
     assert len(warnings) == 1
@@ -113,7 +113,7 @@ def test_skipping_warns_once_and_keeps_all_ranks_in_step(tmp_path):
 @pytest.mark.filterwarnings("ignore:cannot read")
 def test_skipping_ends_when_nothing_can_be_read(tmp_path):
     images = ImageFolder(write(tmp_path, {"a/x.jpg": b"<html>"}), CROPS, on_error="skip")
-    with pytest.raises(RuntimeError, match="Nor could 99 others"):
+    with pytest.raises(RuntimeError, match=r"99 other images, .* could not be read either"):
         list(dlrt.DataLoader(images))
 
 

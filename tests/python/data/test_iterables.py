@@ -111,7 +111,9 @@ def test_the_workers_may_change_only_between_epochs(run):
     batches = iter(loader)
     next(batches)
     save(run / "inside", dict(loader=loader))
-    with pytest.raises(dlrt.CheckpointError, match="Change num_workers between epochs"):
+    with pytest.raises(
+        dlrt.CheckpointError, match="num_workers; it can only change between epochs"
+    ):
         restore(run / "inside", dict(loader=other))
     list(batches)
     save(run / "between", dict(loader=loader))
@@ -192,7 +194,7 @@ SAMPLES = {
 def test_a_stream_that_comes_again_in_another_order_is_refused(kind):
     make = SAMPLES[kind]
     assert resumed_with(make, make) == [2]
-    with pytest.raises(RuntimeError, match="after 6 samples: the stream gives other samples"):
+    with pytest.raises(RuntimeError, match="after 6 samples: the stream gives different samples"):
         resumed_with(make, lambda n: make({0: 1, 1: 0}.get(n, n)))
 
 

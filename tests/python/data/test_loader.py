@@ -99,7 +99,7 @@ def test_break_changes_nothing_and_the_next_iteration_begins_the_next_epoch():
     assert loader.peek()[0].tolist() == next(stale)[0].tolist() == first[0]
     assert (loader.epoch, loader.position, loader.peek()[0].tolist()) == (0, 4, first[1])
     assert epoch(loader) == second
-    with pytest.raises(RuntimeError, match="another iteration"):
+    with pytest.raises(RuntimeError, match="a new iteration"):
         next(stale)
     loader.set_epoch(0)
     assert epoch(loader) == first
@@ -119,7 +119,7 @@ def test_a_dataset_may_change_between_epochs_but_not_inside_one(run):
     next(iter(loader))
     save(run / "inside", dict(loader=loader))
     with pytest.raises(
-        dlrt.CheckpointError, match="epoch of 12 samples, and the dataset now has 13"
+        dlrt.CheckpointError, match="epoch of 12 samples, but the dataset now has 13"
     ):
         restore(run / "inside", dict(loader=counting(13)))
     epoch(loader)

@@ -129,7 +129,7 @@ def test_a_sampler_that_cannot_be_put_back_is_an_error_and_not_another_order():
     first, second = (dlrt.DataLoader(range(9), 2, sampler=Fickle()) for _ in range(2))
     next(iter(first))
     second.load_state_dict(first.state_dict())
-    with pytest.raises(RuntimeError, match="another order than it did before"):
+    with pytest.raises(RuntimeError, match="a different order than when"):
         list(second)
     second.set_epoch(1)
     assert list(second)

@@ -124,10 +124,10 @@ def test_bad_shards_are_named_with_the_fix(tmp_path):
     for number, (content, message) in enumerate(
         [
             (gzip.compress(good), "compressed.*Decompress"),
-            (b"", "no tar file"),
-            (JPEG, "no tar file"),
-            (good[:1024], "cut short"),
-            (good[:3800], "cut short"),
+            (b"", "not a tar file"),
+            (JPEG, "not a tar file"),
+            (good[:1024], "truncated"),
+            (good[:3800], "truncated"),
             (good[:1030] + b"x" + good[1031:], "header at byte 1024 is damaged"),
             (made({"x.jpg": JPEG, "x.cls": b"cat"}), 'x.cls holds "cat"'),
             (made({"x.jpg": JPEG, "x.cls": b""}), 'x.cls holds ""'),
@@ -146,7 +146,7 @@ def test_a_bad_image_is_named_inside_its_shard_and_no_labels_get_a_warning(tmp_p
     with pytest.warns(UserWarning, match="get the label -1"):
         shards = ImageShards(tar(tmp_path / "a.tar", {"x.jpg": JPEG, "y.jpg": JPEG[:700]}))
     assert shards[0][1] == -1
-    with pytest.raises(RuntimeError, match=r"y\.jpg in .*a\.tar: it is cut short"):
+    with pytest.raises(RuntimeError, match=r"y\.jpg in .*a\.tar: it is truncated"):
         shards[1]
 
 
@@ -199,7 +199,7 @@ def test_named_fields_capitals_and_repeated_keys_give_each_image_its_label(tmp_p
 
 @pytest.mark.parametrize(
     ("names", "said"),
-    [("0.jpg 0.a.cls 0.b.cls", "only one label"), ("0.jpg 0.cls 0.jpg", r"0\.jpg comes 2 times")],
+    [("0.jpg 0.a.cls 0.b.cls", "only one label"), ("0.jpg 0.cls 0.jpg", r"0\.jpg appears 2 times")],
 )
 def test_labels_that_cannot_be_paired_are_refused(tmp_path, names, said):
     members = [(name, b"1" if name.endswith("cls") else JPEG) for name in names.split()]
@@ -219,7 +219,9 @@ def test_a_hole_in_place_of_a_header_is_refused(tmp_path, length):
     data = bytearray(path.read_bytes())
     data[start : start + (length or len(data))] = bytes(length or len(data) - start)
     path.write_bytes(data)
-    with pytest.raises(RuntimeError, match=rf"a\.tar: it has a hole of zeros at byte {start} "):
+    with pytest.raises(
+        RuntimeError, match=rf"a\.tar: it has a block of zeros instead of a header at byte {start} "
+    ):
         ImageShards(path)
 
 

@@ -45,7 +45,7 @@ def test_the_newest_images_are_listed(aws, options, numbers):
 
 
 def test_no_image_is_an_error(aws):
-    assert "no such image is in eu-west-1" in refusal(
+    assert "no matching image was found in eu-west-1" in refusal(
         "ami", "--torch", "9.9", "--region", "eu-west-1"
     )
 
@@ -226,7 +226,7 @@ def test_throttling_is_retried_and_then_explained(scripted):
             "no capacity for that now, and no instance was started",
         ),
         (400, "MaxSpotInstanceCountExceeded", "Service Quotas"),
-        (403, "UnauthorizedOperation", "Allow that action"),
+        (403, "UnauthorizedOperation", "Add that action"),
         (401, "AuthFailure", "aws configure"),
     ],
 )

@@ -113,7 +113,7 @@ def test_mnist_survives_a_notice_and_a_lost_disk_on_the_same_bits(stack, server,
     first = stack.worker(notices=server)
     eventually(lambda: list(tmp_path.glob(f"disk/{job}/run/step-*")), 120)
     server.interrupt()
-    assert "was handed back" in ended(first, 75)
+    assert "was returned to the queue" in ended(first, 75)
     stopped = json.loads((tmp_path / "disk" / job / "run/status.json").read_text())
     assert stopped["status"] == "preempted" and 0 < stopped["step"] < 750
     shutil.rmtree(tmp_path / "disk")
@@ -140,7 +140,7 @@ def test_jobs_that_always_fail_reach_the_dead_letter_queue_and_hold_up_no_other(
     good = stack.submit("true")
     said = ended(stack.worker("--idle", 2, "--discard"))
     assert said.count(f"{failing} failed with code 3") == 2 and f"{good} finished" in said
-    assert "this is no job that this dlrt knows" in said
+    assert "this message is not a job" in said
     assert stack.counts() == (0, 3) and not list((tmp_path / "disk").iterdir())
     assert stack.outputs(failing) == [b"it broke\n"] * 2
     assert b"cannot start no-such-program" in stack.outputs(absent)[0]
@@ -151,7 +151,7 @@ def test_the_log_shows_no_arguments_value(stack):
     absent = stack.submit("TOKEN=hush", "true")
     stack.send('{"command": ["hush"]}', "x")
     said = ended(stack.worker("--idle", 2))
-    assert f"{good} starts: env, with 4 argument(s)" in said and "no job" in said
+    assert f"{good} starts: env, with 4 argument(s)" in said and "not a job" in said
     assert "hush" not in said and b"hush" not in b"".join(stack.outputs(absent))
 
 
@@ -171,7 +171,7 @@ def test_preemptions_use_up_no_tries_and_arguments_arrive_as_typed(stack):
     script = 'echo >>lives; [ "$(wc -l <lives)" -gt 3 ] || exit 75; printf "%s|" "$@"'
     job = stack.submit("sh", "-c", script, "sh", *words)
     said = ended(stack.worker("--idle", 0))
-    assert said.count("was handed back") == 3 and stack.counts() == (0, 0)
+    assert said.count("was returned to the queue") == 3 and stack.counts() == (0, 0)
     assert stack.outputs(job)[-1] == os.fsencode("|".join([*words, ""]))
 
 
@@ -180,7 +180,7 @@ def test_a_job_that_only_ever_says_it_was_preempted_fails_in_the_end(stack):
         json.dumps({"dlrt_job": 1, "id": "a", "command": ["sh", "-c", "exit 75"], "own_stops": 19}),
         "a",
     )
-    assert ended(stack.worker("--idle", 2)).count("was handed back") == 1
+    assert ended(stack.worker("--idle", 2)).count("was returned to the queue") == 1
     assert stack.counts() == (0, 1)
 
 
@@ -216,7 +216,7 @@ def test_an_instance_is_protected_during_a_job_and_a_signal_hands_the_job_back(
     stack.submit("sh", "-c", 'touch "$0"; sleep 1000', tmp_path / "began")
     eventually((tmp_path / "began").exists)
     worker.terminate()
-    assert "was handed back" in ended(worker, 75)
+    assert "was returned to the queue" in ended(worker, 75)
     (message,) = stack.sqs.receive_message(QueueUrl=stack.url, MessageSystemAttributeNames=["All"])[
         "Messages"
     ]
@@ -229,14 +229,14 @@ def test_a_job_is_stopped_when_its_message_cannot_be_kept_hidden(stack, tmp_path
     eventually((tmp_path / "began").exists, 60)
     stack.sqs.delete_queue(QueueUrl=stack.url)
     said = ended(worker, 2)
-    assert "was stopped, since its message could not be kept hidden" in said
-    assert said.endswith("Check the queue's name, which is the stack's with .fifo, and --region.\n")
+    assert "was stopped, because its message's visibility timeout could not be extended" in said
+    assert said.endswith("which is the CloudFormation stack's name followed by .fifo.\n")
 
 
 @pytest.mark.parametrize(
     ("script", "outcome"),
     [
-        ('touch "$DLRT_STOP_MARK"; sleep 1000', "was handed back"),
+        ('touch "$DLRT_STOP_MARK"; sleep 1000', "was returned to the queue"),
         ("sleep 1000", "having saved nothing"),
     ],
 )

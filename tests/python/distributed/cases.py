@@ -127,7 +127,7 @@ def a_dead_peer_is_named_before_the_deadline(run, death=signal.SIGSTOP):
 
 def a_rank_that_never_starts_is_named(given_up):
     if os.environ.get("RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "0":
-        with pytest.raises(RuntimeError, match="rank 1 of 2 did not come within"):
+        with pytest.raises(RuntimeError, match="rank 1 of 2 did not join within"):
             dlrt.init(timeout=0.5)
         given_up.touch()
     eventually(given_up.exists, 60)

@@ -278,7 +278,7 @@ def test_plain_values_that_differ_between_ranks_are_an_error_that_names_them(run
     for message in on_ranks(
         2, save_values, run, [dict(a=1, loss=0.5), dict(a=1, loss=0.25)], False
     ):
-        assert "notes/loss: 0.5 against 0.25" in message and "dlrt.PerRank" in message
+        assert "notes/loss: 0.5 vs. 0.25" in message and "dlrt.PerRank" in message
     assert not list(run.glob("*step*"))
 
 

@@ -38,7 +38,7 @@ def run(body, directory, destroy_seconds=1000):
 def test_ranks_that_finish_together_destroy_the_group_within_a_time_limit(tmp_path, seconds):
     codes, destroyed, output = run("checkpoints.step(); checkpoints.close()", tmp_path, seconds)
     assert (codes, destroyed) == ([0, 0], [True, True]), output
-    assert ("has not ended within 10 s" in output) == bool(seconds)
+    assert ("did not shut down within 10 s" in output) == bool(seconds)
 
 
 ENDINGS = {

@@ -65,7 +65,7 @@ def test_all_ranks_are_told_all_that_stops_nccl():
 def test_a_missing_rank_is_named_within_the_shortest_timeout():
     timeouts = [dict(timeout=100), {}, dict(timeout=3)]
     messages = on_ranks(3, refusal, "UNUSED", ["", "absent", ""], timeouts, init=False)
-    assert all("rank 1 of 3 did not come" in message for message in messages[::2])
+    assert all("rank 1 of 3 did not join" in message for message in messages[::2])
 
 
 def test_a_missing_rank_zero_is_named():
@@ -93,7 +93,7 @@ def use_alone(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     if rank == 0:
-        with pytest.warns(UserWarning, match="acts alone"):
+        with pytest.warns(UserWarning, match="works alone"):
             save(folder / "only", dict(rank=dict(rank=rank)))
     dist.barrier()
     dlrt._world._ROLL_CALL_SECONDS = 60

@@ -69,4 +69,4 @@ def test_a_subclass_inside_a_dtensor_resumes_and_is_cut_afresh_if_it_can_be(run,
     if kind == "float8":
         assert torch.equal(torch.cat(outcome), torch.cat(halves))
     else:
-        assert all("quantized shards, which cannot be cut afresh" in each for each in outcome)
+        assert all("quantized shards, which cannot be resharded" in each for each in outcome)

@@ -145,13 +145,13 @@ def test_sparse_gradients_are_merged_and_one_ranks_state_alone_is_not_taken_for_
     restore(run, state)
     assert state["amp"].flush()
     assert state["model"].weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5, 0, 1]
-    with pytest.warns(UserWarning, match="open window were dropped"):
+    with pytest.warns(UserWarning, match="were dropped. They were saved on"):
         state["amp"].load_state_dict(alone)
     assert not state["amp"].flush()
 
 
 def skip_together(kind):
-    warnings.filterwarnings("ignore", "an update was skipped")
+    warnings.filterwarnings("ignore", "an optimizer update was skipped")
     state = build(kind, torch.bfloat16)
     bias = list(state["model"].parameters())[1]
     for batch in range(3):

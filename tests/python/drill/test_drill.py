@@ -49,12 +49,16 @@ def test_a_script_with_only_the_watcher_and_torch_save_passes(drill):
 @pytest.mark.parametrize(
     ("fault", "counts", "message"),
     [
-        ("forgetful", (0, 1), r"resumes wrongly.*weight: 3 of 3 elements differ.*missing from"),
+        (
+            "forgetful",
+            (0, 1),
+            r"does not resume exactly.*weight: 3 of 3 elements differ.*missing from",
+        ),
         ("unseeded", (0, 1), r"not repeatable.*not seeded"),
-        ("deaf", (0, 1), "only 0 of 1 interruptions landed"),
-        ("no watcher", (0, 1), "would not hear a notice"),
+        ("deaf", (0, 1), "only 0 of 1 interruptions happened"),
+        ("no watcher", (0, 1), "would not receive a preemption notice"),
         ("never saves", (1, 0), "no resume was tested"),
-        ("none", (40, 0), "cannot land inside a run of 40 steps"),
+        ("none", (40, 0), "do not fit in a run of 40 steps"),
     ],
 )
 def test_a_fault_fails_with_its_own_diagnosis(drill, fault, counts, message):
@@ -64,16 +68,16 @@ def test_a_fault_fails_with_its_own_diagnosis(drill, fault, counts, message):
 
 def test_a_script_that_needs_its_disk_fails_when_that_is_lost(drill):
     code, output = drill("{mirror}", options=["--lose-disk"])
-    assert code == 1 and "resumes wrongly" in output and "takes the disk" in output
+    assert code == 1 and "does not resume exactly" in output and "also loses the disk" in output
 
 
 def test_a_command_that_fails_does_nothing_or_is_missing_is_reported(drill):
     assert drill("", command=["no-such-program"])[0] == 2
     assert (
-        "code 3 in the straight run:\n  | oops"
+        "code 3 in the uninterrupted run:\n  | oops"
         in drill("", command=["sh", "-c", "echo oops; exit 3"])[1]
     )
-    assert "counted no step" in drill("", command=["true"])[1]
+    assert "did not report any steps" in drill("", command=["true"])[1]
 
 
 def test_a_command_with_no_place_for_the_directory_is_refused(drill, capsys):

@@ -46,7 +46,7 @@ def test_a_baseline_is_saved_and_equals_itself(tmp_path):
     }
     assert "threads" in out and list(tmp_path.iterdir()) == [saved]
     assert command("bench", "compare", saved, saved)[1].endswith(
-        "Nothing moved beyond the noise.\nNo setting differs.\n"
+        "Nothing changed by more than the noise.\nNo setting differs.\n"
     )
     code, _, errors = command("bench", "--save", saved)
     assert code == 2 and "exists" in errors
@@ -54,7 +54,7 @@ def test_a_baseline_is_saved_and_equals_itself(tmp_path):
 
 def test_two_real_baselines_of_an_unchanged_host_show_no_change():
     out = command("bench", "compare", STORED / "first.json", STORED / "again.json")[1]
-    assert out.endswith("Nothing moved beyond the noise.\nNo setting differs.\n")
+    assert out.endswith("Nothing changed by more than the noise.\nNo setting differs.\n")
 
 
 def test_a_real_baseline_on_half_the_threads_is_slower_for_that_cause():
@@ -82,8 +82,8 @@ def test_it_warns_when_several_settings_differ(tmp_path):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ("", "is no baseline"),
-        ("[1]", "is no baseline"),
+        ("", "is not a baseline"),
+        ("[1]", "is not a baseline"),
         ({"dlrt_baseline": 2}, "Upgrade dlrt"),
         ({"dlrt_baseline": 1}, "is damaged"),
         (made_up(0, 0), "is damaged"),

@@ -34,7 +34,7 @@ def test_the_facts_are_this_machines_and_nothing_is_changed(tmp_path):
         ),
         (
             "import os; os.kill(os.getpid(), 9)",
-            "torch cannot be imported: Python died of it (Killed)",
+            "torch cannot be imported: the import crashed Python (Killed)",
         ),
     ],
     ids=["raises", "dies"],
@@ -45,7 +45,7 @@ def test_it_says_why_torch_cannot_be_imported(tmp_path, code, seen):
     result = attempt("sh", "-c", script, PYTHONPATH=tmp_path, COLUMNS=200)
     assert result.returncode == 1
     assert f"FAILURE  {seen}" in result.stdout
-    assert "WARNING  A process may have 1024 files open." in result.stdout
+    assert "WARNING  Each process is limited to 1024 open files." in result.stdout
 
 
 def test_it_says_why_dlrts_extension_cannot_be_imported(tmp_path):

@@ -72,9 +72,9 @@ CLOSED = {"from": 0, "to": 1, "port": 29500, "is_master_port": True, "error": "r
             {"nodes": [node("a", "s", version="2.11"), node("b", "s")]},
             "warning",
             "peers-versions",
-            "absent on b",
+            "not installed on b",
         ),
-        ({"start_error": "rank 1 did not come"}, "failure", "peers-start", "rank 1 did not come"),
+        ({"start_error": "rank 1 did not join"}, "failure", "peers-start", "rank 1 did not join"),
         ({"backend": "nccl", "sum_error": "timed out"}, "failure", "peers-all-reduce", "timed out"),
     ],
 )

@@ -81,7 +81,10 @@ CASES = [
         [unseen, lambda host: host.driver("580.65.06", "580.95.05")],
         "failure gpu-driver-mismatch: sudo reboot",
     ),
-    ([unseen, lambda host: host.driver("570.86.15")], "failure gpu-driver-old: needs 580 or later"),
+    (
+        [unseen, lambda host: host.driver("570.86.15")],
+        "failure gpu-driver-old: needs driver 580 or later",
+    ),
     ([lambda host: host.driver("525.60.13"), torch_says(cuda="12.8")],),
     ([unseen, torch_says(cuda=None)], "failure torch-without-cuda: whl/cu130"),
     (
@@ -132,7 +135,7 @@ CASES = [
         "note tensorflow-switches: auto-clustering is on",
     ),
     ([torch_says(threads=8)], "warning threads: OMP_NUM_THREADS=4"),
-    ([torch_says(gpus=[{"capability": 80}] * 2)], "note few-cores: More than 3 loader"),
+    ([torch_says(gpus=[{"capability": 80}] * 2)], "note few-cores: only enough cores for 3 loader"),
     (
         [file("/sys/devices/system/cpu/cpu3/cpufreq/scaling_governor", "powersave")],
         "warning governor: powersave",
@@ -143,7 +146,7 @@ CASES = [
     ([lambda host: host.process(children=6)],),
     (
         [lambda host: host.process(files=9, limit=1024)],
-        "warning process-files: 9 files open, of the 1024",
+        "warning process-files: 9 files open, and its limit is 1024",
     ),
     ([lambda host: host.process(children=16)], "warning process-workers: num_workers=5"),
     (
@@ -176,7 +179,7 @@ CASES = [
     ([variable("NCCL_SOCKET_IFNAME", "ens")],),
     ([variable("NCCL_P2P_DISABLE", "1")], "warning slow-variable: unset NCCL_P2P_DISABLE"),
     ([variable("NCCL_P2P_DISABLE", "0")],),
-    ([variable("NCCL_IB_DISABLE", "0")], "note nccl-ib: no bearing on EFA"),
+    ([variable("NCCL_IB_DISABLE", "0")], "note nccl-ib: no effect on EFA"),
     (
         [without("/sys/class/infiniband"), lambda host: host.limits(locked=65536)],
         "warning efa-absent: p4d.24xlarge",
@@ -190,7 +193,10 @@ CASES = [
     ([serving(token_requests="hang")], "failure metadata-hop-limit: hop-limit 2"),
     ([serving(token_requests="hang", require_token=False)], "warning metadata-hop-limit: IMDSv1"),
     ([serving(failure=403)], "failure metadata-unreachable: status 403"),
-    ([metadata("hibernation/configured", "true")], "warning hibernation: no time to save"),
+    (
+        [metadata("hibernation/configured", "true")],
+        "warning hibernation: without leaving time to save",
+    ),
     ([lambda host: host.server.clear()], "note placement-group: --strategy cluster"),
 ]
 

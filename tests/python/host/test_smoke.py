@@ -28,7 +28,7 @@ def test_a_sound_host_passes_and_nothing_is_left(tmp_path):
 
 @pytest.mark.parametrize(
     ("scale", "message"),
-    [(1.02, "off the CPU's"), (0, "should fall"), (float("nan"), "should fall")],
+    [(1.02, "from the CPU's"), (0, "should have fallen"), (float("nan"), "should have fallen")],
 )
 def test_a_wrong_gradient_fails(monkeypatch, scale, message):
     backward = torch.Tensor.backward

@@ -128,7 +128,7 @@ def test_a_file_of_its_name_that_is_not_its_own_is_refused(running):
     before = running.contents()
     for option in ("--apply", "--revert"):
         code, _, errors = command("tune", "--root", running.root, option)
-        assert code == 2 and "is not dlrt's" in errors
+        assert code == 2 and "dlrt did not write this file" in errors
     assert running.contents() == before
 
 
@@ -136,7 +136,7 @@ def test_a_link_that_leads_out_of_the_root_is_not_followed(image, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     image.link("/etc/security", outside)
     code, _, errors = command("tune", "--root", image.root, "--apply")
-    assert code == 2 and "leads out of" in errors
+    assert code == 2 and "makes it point outside" in errors
     assert not list(outside.iterdir()) and not image.at(SYSCTL).exists()
 
 

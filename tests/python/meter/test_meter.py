@@ -164,7 +164,7 @@ def test_a_meter_with_no_manager_resumes_from_the_first_step_it_is_given(run, ca
     count_alone(run, range(5, 11), every_steps=2)
     assert covered(run) == list(range(1, 11))
     shown = capfd.readouterr().err
-    assert "going on from step 4; 4 step(s)" in shown
+    assert "resuming from step 4; 4 step(s)" in shown
     assert shown.splitlines()[-1].startswith("step 10  loss 0.25  ")
     assert "\r" not in shown
 
@@ -196,14 +196,14 @@ def test_rank_0_logs_for_all(run):
 
 def test_a_log_that_cannot_be_written_warns_once_and_stops_nothing(run):
     run.write_text("a file")
-    with pytest.warns(UserWarning, match="goes on without a log") as caught:
+    with pytest.warns(UserWarning, match="continues without a log") as caught:
         count_alone(run, range(1, 5), every_steps=1, progress=False)
     assert len(caught) == 1
 
 
 def test_misuse_is_named(run):
     meter = dlrt.Meter(run, progress=False)
-    with pytest.raises(ValueError, match='"step" of its own'):
+    with pytest.raises(ValueError, match='"step" is reserved'):
         meter.record(step=1)
     with pytest.raises(ValueError, match="Take its mean"):
         meter.record(loss=torch.ones(2))
@@ -211,7 +211,7 @@ def test_misuse_is_named(run):
         dlrt.Meter(run, loader=[])
     with dlrt.CheckpointManager(run, dict(w=torch.ones(1)), meter=meter) as checkpoints:
         checkpoints.step()
-        with pytest.raises(RuntimeError, match=r"Leave meter\.step\(\) out"):
+        with pytest.raises(RuntimeError, match=r"Remove the call to meter\.step\(\)"):
             meter.step(1)
 
 

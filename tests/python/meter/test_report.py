@@ -51,7 +51,7 @@ def test_two_runs_are_compared(tmp_path):
     _, page = report(
         write(tmp_path / "a", steps(10, 50)), write(tmp_path / "b", steps(10, 90, seconds=4))
     )
-    assert re.search(r"Samples a second</td><td>32</td><td>80</td><td>2.50", page)
+    assert re.search(r"Samples per second</td><td>32</td><td>80</td><td>2.50", page)
     assert page.count('class="curve"') == 2 * page.count("<svg")
 
 
@@ -104,7 +104,11 @@ def test_only_an_earlier_report_is_replaced(run):
     report(run)
     before = (run / "meter.jsonl").read_text()
     code, _, errors = command("report", run, "--out", run / "meter.jsonl")
-    assert (code, "is no report" in errors, (run / "meter.jsonl").read_text()) == (2, True, before)
+    assert (code, "is not a dlrt report" in errors, (run / "meter.jsonl").read_text()) == (
+        2,
+        True,
+        before,
+    )
 
 
 def test_of_very_many_names_the_page_shows_the_shortest_and_the_json_all(run):

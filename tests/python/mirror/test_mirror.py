@@ -228,10 +228,10 @@ def test_metrics_that_are_recorded_after_closing_reach_the_mirror(run, mirror):
 @pytest.mark.parametrize(
     ("place", "message"),
     [
-        ("gs://bucket/a", "neither a directory nor"),
-        ("s3://", "names no bucket"),
-        ("s3:///a", "names no bucket"),
-        ("s3://a b/c", "names no bucket"),
+        ("gs://bucket/a", "unsupported URL scheme"),
+        ("s3://", "has no valid bucket name"),
+        ("s3:///a", "has no valid bucket name"),
+        ("s3://a b/c", "has no valid bucket name"),
         ("s3://bucket/a//b", "misreads"),
         ("s3://bucket/../b", "misreads"),
         ("s3://bucket/a[1]", "misreads"),

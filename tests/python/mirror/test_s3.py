@@ -120,7 +120,7 @@ def test_a_download_that_the_client_drops_in_silence_is_an_error_and_no_fallback
     mute.write_text(f'#!/bin/sh\n[ "$2" = cp ] || exec {shutil.which("aws")} "$@"\n')
     mute.chmod(0o755)
     monkeypatch.setenv("PATH", f"{mute.parent}{os.pathsep}{os.environ['PATH']}")
-    with pytest.raises(dlrt.CheckpointError, match=r"left out .* connection breaks"):
+    with pytest.raises(dlrt.CheckpointError, match=r"did not copy .* connection breaks"):
         dlrt.CheckpointManager(tmp_path / "new", small_state(), mirror=bucket).restore()
 
 

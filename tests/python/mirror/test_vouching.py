@@ -41,7 +41,7 @@ def test_a_mirror_that_comes_back_with_another_run_is_left_alone(run, mirror, tm
     before = sorted((tmp_path / "volume").rglob("*"))
     mirror.parent.touch()
     with (
-        pytest.raises(dlrt.CheckpointError, match="holds another run"),
+        pytest.raises(dlrt.CheckpointError, match="holds a different run"),
         manager(run, mirror) as own,
     ):
         own.save(1).wait()
@@ -93,7 +93,7 @@ def test_a_file_that_went_bad_on_the_disk_is_not_vouched_for(run, mirror, harm):
         checkpoints.save(2)
 
 
-@pytest.mark.filterwarnings("ignore:.*sent again")
+@pytest.mark.filterwarnings("ignore:.*uploaded again")
 @pytest.mark.parametrize("harm", [flip, lambda path: os.truncate(path, 8192)])
 def test_a_shared_file_that_is_damaged_in_the_mirror_is_sent_again(run, mirror, harm):
     state = fine_tuning_state()

@@ -137,5 +137,5 @@ def test_a_trainer_that_could_not_resume_is_refused(run):
     with pytest.raises(ValueError, match="save_only_model"):
         tiny(run, save_only_model=True).train()
     stopped(trainer := tiny(run, {1: dlrt.SpotWatcher.trigger}))
-    with pytest.raises(RuntimeError, match="would start afresh"):
+    with pytest.raises(RuntimeError, match="would restart from step 0"):
         type(trainer).train(tiny(run))

@@ -112,7 +112,7 @@ def never_fits(size):
     [
         ({}, "even a batch of one"),
         (dict(limit=0), "limit must be"),
-        (dict(global_batch_size=0), "above 0"),
+        (dict(global_batch_size=0), "must be a positive multiple"),
     ],
 )
 def test_a_search_that_cannot_succeed_says_why(options, message):

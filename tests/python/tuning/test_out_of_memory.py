@@ -30,15 +30,15 @@ def note_on(raised, run):
 @pytest.mark.parametrize(
     ("figures", "setting", "words"),
     [
-        ({}, "", "size, not fragmentation: at least 1.61 GiB is lacking, and no allocator"),
-        (dict(free="0 bytes"), "", "at least 1.90 GiB is lacking"),
+        ({}, "", "full, not fragmented: at least 1.61 GiB more is needed, so no allocator"),
+        (dict(free="0 bytes"), "", "at least 1.90 GiB more is needed"),
         (dict(used="17.00 GiB", idle="4.00 GiB"), "", "ALLOC_CONF=expandable_segments:True"),
         (dict(used="17.00 GiB", idle="4.00 GiB"), "expandable_segments: True", "fewer shapes"),
-        (dict(used="5.00 GiB"), "", "16.61 GiB is held outside"),
+        (dict(used="5.00 GiB"), "", "16.61 GiB is used by something other"),
         (
             dict(free="12.00 GiB", used="9.00 GiB", cap="10.00 GiB allowed; "),
             "",
-            "1.00 GiB is lacking",
+            "1.00 GiB more is needed",
         ),
     ],
 )
@@ -61,5 +61,5 @@ def test_the_backward_pass_gets_the_note_too():
         raise error()
 
     model.weight.register_hook(fail)
-    with pytest.raises(torch.OutOfMemoryError, match="dlrt: This is size"):
+    with pytest.raises(torch.OutOfMemoryError, match="dlrt: The GPU is full"):
         amp.backward(model(torch.ones(2)))

@@ -67,7 +67,7 @@ def test_a_scheduler_of_another_pace_steps_while_the_warm_up_is_lifted():
 def test_a_rate_that_is_changed_behind_a_warm_up_is_not_lost_in_silence():
     warmup = dlrt.Warmup(sgd(), 4)
     warmup.optimizer.param_groups[0]["lr"] = 0.01
-    with pytest.raises(RuntimeError, match="Give the scheduler to Warmup"):
+    with pytest.raises(RuntimeError, match="Pass the scheduler to Warmup"):
         warmup.step()
 
 

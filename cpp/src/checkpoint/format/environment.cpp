@@ -119,7 +119,7 @@ std::vector<std::string> changes_since(const Environment& recorded, int ranks) {
   for (const auto& [name, now] : environment_with(ranks, will_use || !devices_in_use().empty())) {
     const auto then = recorded.find(name);
     if (then != recorded.end() && then->second != now) {
-      changes.push_back(fmt::format("{} was {} and is {}.", name, then->second, now));
+      changes.push_back(fmt::format("{} was {} and is now {}.", name, then->second, now));
     }
   }
   return changes;

@@ -22,7 +22,7 @@ size_t checked_bytes(const std::vector<int64_t>& shape, c10::ScalarType dtype) {
   auto extent = static_cast<int64_t>(c10::elementSize(dtype));
   for (const int64_t size : shape) {
     expect(!__builtin_mul_overflow(extent, std::max<int64_t>(size, 1), &extent),
-           "a tensor has an absurd size");
+           "a tensor has an impossibly large size");
   }
   return std::ranges::count(shape, 0) > 0 ? 0 : static_cast<size_t>(extent);
 }
@@ -30,11 +30,11 @@ size_t checked_bytes(const std::vector<int64_t>& shape, c10::ScalarType dtype) {
 /// The boxes must form a grid: each dimension is cut into intervals, and each cell appears once.
 template <class Box>
 void check_tiling(const std::vector<int64_t>& shape, const std::vector<Box>& boxes) {
-  constexpr const char* problem = "a tensor's chunks do not tile it";
+  constexpr const char* problem = "a tensor's chunks do not cover it exactly";
   std::set<std::vector<int64_t>> corners;
   for (const Box& box : boxes) {
     expect(box.offset.size() == shape.size() && box.shape.size() == shape.size(),
-           "a chunk and its tensor differ in their dimensions");
+           "a chunk and its tensor have different numbers of dimensions");
     corners.insert(box.offset);
   }
   size_t cells = 1;
@@ -100,7 +100,8 @@ void check_manifest(const Manifest& manifest) {
   expect(manifest.step >= 0 && manifest.step <= max_step, "its step is out of range");
   expect(manifest.state.get_if<Value::Dict>() != nullptr, "its state is not a dict");
   const auto* ranks = manifest.ranks.get_if<Value::List>();
-  expect(ranks != nullptr && ranks->empty() != manifest.parts.empty(), "it lists no rank");
+  expect(ranks != nullptr && ranks->empty() != manifest.parts.empty(),
+         "its list of ranks is missing or invalid");
   for (const Value& rank : *ranks) {
     expect(rank.get_if<Value::Dict>() != nullptr && rank.find("random") != nullptr,
            "a rank has no random state");

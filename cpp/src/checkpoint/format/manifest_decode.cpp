@@ -20,7 +20,7 @@ std::string_view unseal(std::string_view text) {
   constexpr size_t lead = envelope_start.size() + digits + envelope_middle.size();
   expect(text.size() >= lead + envelope_end.size() && text.starts_with(envelope_start) &&
              text.substr(0, lead).ends_with(envelope_middle) && text.ends_with(envelope_end),
-         "it is cut short, or is not a manifest");
+         "it is truncated, or is not a manifest");
   const std::string_view body = text.substr(lead, text.size() - lead - envelope_end.size());
   expect(hash_of(body) == text.substr(envelope_start.size(), digits),
          "it does not match its checksum");
@@ -51,7 +51,7 @@ const json::array_t& items_of(const json& node) {
 
 int64_t decode_integer(const json& node) {
   expect(node.is_number_integer() && (!node.is_number_unsigned() || node.get<int64_t>() >= 0),
-         "it has something else where a 64-bit integer belongs");
+         "a field that must be a 64-bit integer has another type");
   return node.get<int64_t>();
 }
 
@@ -75,7 +75,7 @@ Value decode_tree(const json& node, size_t tensor_count) {
   if (node.is_number()) return decode_integer(node);
   if (node.is_string()) return node.get<std::string>();
 
-  expect(node.is_array() || node.size() == 1, "a value has no single type");
+  expect(node.is_array() || node.size() == 1, "a tagged value does not have exactly one tag");
   const json::array_t& content = items_of(node.is_array() ? node : node.front());
   Value::List items;
   items.reserve(content.size());
@@ -93,7 +93,7 @@ Value decode_tree(const json& node, size_t tensor_count) {
     return dict;
   }
   if (tag == "float") {
-    expect(items.size() == 1, "a float has no single value");
+    expect(items.size() == 1, "a float entry does not have exactly one value");
     return std::bit_cast<double>(decode_integer(content[0]));
   }
   if (tag == tensor_tag) {
@@ -149,12 +149,12 @@ Provenance decode_provenance(const json& node) {
   for (const json& step : items_of(node.at("rollbacks")))
     provenance.rollbacks.push_back(decode_integer(step));
   provenance.habits = {node.at("changes_after_step"), node.at("evaluates_after_step")};
-  expect(is_token(provenance.run), "its run has no valid id");
+  expect(is_token(provenance.run), "its run ID is invalid");
   if (node.contains("unrecorded")) provenance.lineage.unrecorded = decode_id(node["unrecorded"]);
   for (const json& pin : items_of(node.at("pins"))) {
     PinRule& rule = provenance.pins.emplace_back(PinRule{.until = decode_id(pin.at("until"))});
     if (pin.contains("every")) rule.every = decode_integer(pin["every"]);
-    expect(rule.every.value_or(1) >= 1, "it keeps the multiples of a number below 1");
+    expect(rule.every.value_or(1) >= 1, "its keep_every is less than 1");
     if (!pin.contains("metric")) continue;
     rule.best = Best{pin["metric"], pin.at("mode") == "max" ? Best::Mode::Max : Best::Mode::Min,
                      decode_integer(pin.at("k"))};
@@ -177,8 +177,9 @@ Manifest decode_body(const json& body) {
   const int64_t version = decode_integer(body.at("version"));
   expect(version >= 1, "it has no valid version");
   if (version > format_version) {
-    fail<CheckpointError>("it has format version {}, and this dlrt reads up to {}. Upgrade dlrt.",
-                          version, format_version);
+    fail<CheckpointError>(
+        "it has format version {}, but this version of dlrt only reads up to {}. Upgrade dlrt.",
+        version, format_version);
   }
   Manifest manifest;
   manifest.step = decode_integer(body.at("step"));

@@ -176,8 +176,8 @@ std::string encode_manifest(const Manifest& manifest) {
   std::string text = seal_manifest(body.dump());
   if (text.size() > max_manifest_bytes) {
     fail<CheckpointError>(
-        "the manifest would take {} bytes, and the limit is {}. Hold long lists of numbers in "
-        "tensors or NumPy arrays.",
+        "the checkpoint's manifest would take {} bytes, but the limit is {}. Store long lists of "
+        "numbers as tensors or NumPy arrays.",
         text.size(), max_manifest_bytes);
   }
   return text;

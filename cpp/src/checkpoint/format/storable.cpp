@@ -10,7 +10,8 @@ void check_storable(const std::string& path, const at::Tensor& tensor) {
   const auto refuse = [&](std::string_view why) {
     fail<CheckpointError>("cannot save {}: {}", path, why);
   };
-  if (!tensor.defined() || tensor.is_meta()) refuse("it has no data. Materialise it first.");
+  if (!tensor.defined() || tensor.is_meta())
+    refuse("it has no data (it is undefined or on the meta device). Materialize it first.");
   if (tensor.layout() != c10::kStrided || tensor.is_nested() || !tensor.has_storage() ||
       tensor.key_set().has(c10::DispatchKey::Python)) {
     refuse("it is not an ordinary dense tensor. Convert it to one in state_dict().");

@@ -40,8 +40,8 @@ void MirrorClaim::catch_up(const std::stop_token& stop) {
   const std::vector<CheckpointId> ids = listing.checkpoints();
   if (id.empty() ? !ids.empty() && !was_listed() : id != writer_.run) {
     fail<TakenOver>(
-        "the mirror {} is back, and holds another run, so this job must stop. Its checkpoints are "
-        "in {}. Give each run its own mirror.",
+        "the mirror {} is reachable again but now holds a different run, so this job must stop. "
+        "This job's checkpoints are in {}. Give each run its own mirror.",
         store_.location, run_.path().string());
   }
   const int64_t newest = listing.newest_generation();
@@ -81,8 +81,8 @@ void MirrorClaim::check(const Listing& listing) const {
 
 void MirrorClaim::fail_taken_over(int64_t generation) const {
   fail<TakenOver>(
-      "another job has taken over {} (it is generation {}, and this job is {}), so this job must "
-      "stop. Give each run its own mirror.",
+      "another job has taken over {} (that job is generation {}, and this job is {}), so this job "
+      "must stop. Give each run its own mirror.",
       store_.location, generation, writer_.generation);
 }
 

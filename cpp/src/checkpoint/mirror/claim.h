@@ -14,7 +14,8 @@ class TakenOver : public CheckpointError {
 /// The mirror answers, and has none of the job's files. Waiting seldom mends that.
 class ClaimLost : public CheckpointError {
  public:
-  ClaimLost() : CheckpointError("it no longer has this run's files. Is its file system mounted?") {}
+  ClaimLost()
+      : CheckpointError("the mirror no longer has this run's files. Is its file system mounted?") {}
 };
 
 /// Who is writing a run.

@@ -19,7 +19,7 @@ Keys Fetcher::remedy_for(const CorruptionError& damage, const CheckpointReader* 
       const std::string object = mirror_->location + "/" + key_of(id_, file);
       std::string what = damage.what();
       if (!what.starts_with(path.string()))
-        fail<CorruptionError>("{}, and {} is no better", what, object);
+        fail<CorruptionError>("{}, and the mirror's copy {} could not repair it", what, object);
       throw CorruptionError(what.replace(0, path.string().size(), object));
     }
   }

@@ -23,7 +23,7 @@ Sent send_files(Store& store, const RunDirectory& run, const SendRequest& reques
         check.verify(file, Path(store.location) / key_of(request.id, file), is_called_off);
         return true;
       } catch (const CorruptionError& damage) {
-        warn("{}, so it is sent again.", damage.what());
+        warn("{}, so it is uploaded again.", damage.what());
         return false;
       }
     };
@@ -42,7 +42,7 @@ Sent send_files(Store& store, const RunDirectory& run, const SendRequest& reques
   } catch (const CorruptionError& damage) {
     return {.damage = damage.what()};
   }
-  if (is_called_off()) fail("the upload was called off");
+  if (is_called_off()) fail("the upload was cancelled");
   if (uploads.size() > 1) store.put(uploads, stop);
   return sent;
 }

@@ -81,7 +81,7 @@ void Listing::summarize(Store& store, Summaries& summaries, std::vector<Checkpoi
         summary.entry.metrics = decode_metrics(texts[metrics_file.of(id)]);
       }
     } catch (const std::exception&) {
-      warn("cannot read {}/{}. Its checkpoint may be the best, so it will not be pruned.",
+      warn("cannot read {}/{}. Its checkpoint will not be pruned, in case it has the best metric.",
            store.location, metrics_file.of(id));
       summary.entry.held = true;
     }

@@ -48,7 +48,8 @@ Mirror::Mirror(const CheckpointOptions& options, const RunDirectory& run,
   std::error_code unknown;
   const Path here = std::filesystem::weakly_canonical(run.path(), unknown);
   require(unknown || here != std::filesystem::weakly_canonical(store_->location, unknown),
-          "the mirror is the run's own directory, {}. Put it where it outlives this disk.",
+          "the mirror is the run's own directory, {}. Choose a location that survives the loss of "
+          "this disk, such as S3 or EFS.",
           store_->location);
 }
 
@@ -159,7 +160,7 @@ std::string Mirror::wait_until_settled(Wait wait, StopSignal* watcher) {
         return fmt::format("it could not be written for {:.0f} s", outage);
     }
     if (const auto still = seconds_left(watcher); !is_overdue && still && *still <= margin) {
-      return "the notice has run out";
+      return "the preemption deadline was reached";
     }
     coordinator_.watch(true);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
@@ -188,7 +189,7 @@ std::optional<std::string> Mirror::await(const std::optional<CheckpointId>& want
                        progress.newest
                            ? fmt::format("whose last upload was step {}", progress.newest->step)
                            : "which has no checkpoint",
-                       why.empty() ? "its upload was called off" : why);
+                       why.empty() ? "its upload was cancelled" : why);
   }
   if (wanted && progress.newest && progress.settled && uploader_ && !stopped_ &&
       !is_url(store_->location) && !still_has(*progress.newest)) {
@@ -198,14 +199,14 @@ std::optional<std::string> Mirror::await(const std::optional<CheckpointId>& want
   }
   if (progress.lost && wait != Wait::Notice) {
     return fmt::format(
-        "step {0} is pinned, but is damaged in {1} and so is NOT in the mirror {2}. To give it up, "
-        "run `dlrt unpin {1} --step {0}`.",
+        "step {0} is pinned, but is damaged in {1} and so is NOT in the mirror {2}. If you no "
+        "longer need it, run `dlrt unpin {1} --step {0}`.",
         progress.lost->step, run_.path().string(), store_->location);
   }
   if (wanted && !progress.settled) {
     return fmt::format(
-        "the mirror {} has step {}, but NOT yet all that is kept beside it, such as metrics or an "
-        "older checkpoint. The cause: {}",
+        "the mirror {} has step {}, but some other files, such as metrics or an older checkpoint, "
+        "are NOT uploaded yet. The cause: {}",
         store_->location, wanted->step, why);
   }
   return std::nullopt;

@@ -30,13 +30,14 @@ std::optional<Provenance> newest_provenance(const RunDirectory& run) {
 void refuse_if_unmounted(const RunDirectory& run, const Store& mirror) {
   if (const auto point = bare_mount_point_above(run.disk(), mirror.location)) {
     fail<CheckpointError>(
-        "the mirror {} lies under {}, which /etc/fstab lists and which is not mounted. Mount it.",
+        "the mirror {} is under {}, which is listed in /etc/fstab but is not mounted. Mount it.",
         mirror.location, point->string());
   }
   if (const Path marker = run.path() / mirror_marker(mirror); run.disk().status(marker)) {
     fail<CheckpointError>(
-        "the mirror {} has held this run, and is now empty. Mount its file system. If it is lost "
-        "for good, delete {}, and it is filled again from this disk.",
+        "the mirror {} held this run before, but is now empty. Check that its file system is "
+        "mounted. If its contents are permanently lost, delete {} to upload the run again from "
+        "this disk.",
         mirror.location, marker.string());
   }
 }
@@ -101,7 +102,7 @@ std::string common_run_id(const RunDirectory& run, Store& mirror, const Listing&
     const auto named = [](const std::string& id) { return id.empty() ? "no id" : id.substr(0, 8); };
     fail<CheckpointError>(
         "{} and the mirror {} hold different runs ({} and {}). Nothing was changed. Give this run "
-        "its own mirror; or, to go on with the mirror's run, choose an empty directory.",
+        "its own mirror; or, to resume the mirror's run, use an empty local directory.",
         run.path().string(), mirror.location, named(here), named(there));
   }
   return here.empty() ? there : here;

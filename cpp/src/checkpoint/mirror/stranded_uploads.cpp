@@ -11,7 +11,7 @@
 namespace dlrt {
 namespace {
 
-constexpr const char* rescue_purpose = "the search for parts that the mirror lacks";
+constexpr const char* rescue_purpose = "the check for checkpoints that were not uploaded";
 
 /// Returns whether it is now in the mirror, and a resume point.
 bool upload_if_whole(Store& mirror, const RunDirectory& run, RankGroup& ranks, bool keeps,

@@ -21,8 +21,10 @@ struct UploadCoordinator::Shared {
     } else if (word == "sent" && std::stoll(fields.at(1)) == requests) {
       replies.push_back(fields);
     } else if (word == "send" && serves && closed) {
-      job.to_hub(channel, packed("sent", fields.at(1), 0, 0,
-                                 fmt::format("rank {} has ended its part", job.member.rank)));
+      job.to_hub(channel,
+                 packed("sent", fields.at(1), 0, 0,
+                        fmt::format("rank {} has already shut down and cannot upload its files",
+                                    job.member.rank)));
     } else if (word == "send" && serves) {
       request = fields;
       changed.notify_all();
@@ -130,7 +132,7 @@ Sent UploadCoordinator::send(const SendRequest& request, size_t helpers,
     return shared.replies.size() == helpers || stop.stop_requested();
   });
   const std::scoped_lock lock(shared.mutex);
-  if (shared.replies.size() < helpers) fail("the upload was called off");
+  if (shared.replies.size() < helpers) fail("the upload was cancelled");
   for (const Fields& reply : shared.replies) {
     if (!reply.at(4).empty()) fail("{}", reply[4]);
     sent.files += std::stoull(reply[2]);

@@ -48,8 +48,8 @@ Best::Mode mode_for(const std::string& metric) {
     return std::ranges::find_first_of(words, known) != words.end();
   };
   require(has(lower_is_better) != has(higher_is_better) && !has(turn_the_sense),
-          "the name \"{}\" does not tell whether lower or higher is better. Give Best a mode of "
-          "\"min\" or \"max\".",
+          "cannot tell from the metric name \"{}\" whether lower or higher is better. Give Best a "
+          "mode of \"min\" or \"max\".",
           metric);
   return has(lower_is_better) ? Best::Mode::Min : Best::Mode::Max;
 }

@@ -38,7 +38,8 @@ Attempt Committer::save(SaveRequest request, std::shared_ptr<Snapshot> snapshot)
       if (result == SaveOutcome::Torn && !has_seen_tearing_.exchange(true)) {
         warn(
             "the optimizer's state changed outside its step() while step {} was being saved. That "
-            "save is retaken, and later ones will not overlap.",
+            "save is retried, and from now on training waits until the optimizer's state has been "
+            "copied.",
             id.step);
       }
       if (result == SaveOutcome::Committed && !hurried_)
@@ -223,8 +224,8 @@ std::exception_ptr Committer::explain(const CheckpointId& id, const Snapshot& sn
   std::string advice;
   if (dynamic_cast<const std::system_error*>(&error) != nullptr) {
     advice = fmt::format(
-        "\n  The checkpoint needs {} bytes for its tensors, on a writable disk, beside those that "
-        "are kept.",
+        "\n  The checkpoint needs {} bytes of free space on a writable disk, in addition to the "
+        "checkpoints that are kept.",
         snapshot.data_bytes());
   }
   return std::make_exception_ptr(CheckpointError(
@@ -239,8 +240,10 @@ void Committer::warn_of_risks(const CheckpointId& id, const Manifest& manifest) 
   }
   if (ranking_ == Ranking::MetricMissing && retention_.keep_best) {
     ranking_ = Ranking::Settled;
-    warn("keep_best ranks by \"{}\", but record() was given only other names. Check the spelling.",
-         retention_.keep_best->metric);
+    warn(
+        "keep_best ranks by \"{}\", but record() was not given a metric with that name. Check the "
+        "spelling.",
+        retention_.keep_best->metric);
   }
 }
 

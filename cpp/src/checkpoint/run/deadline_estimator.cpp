@@ -19,8 +19,9 @@ void DeadlineEstimator::note(Timing& which, const Timing& timing) {
                        megabytes / each.seconds);
   };
   warn(
-      "a final save would not fit the {:g} s of a notice: the last save took {}{}. {} Until then, "
-      "save often, since a notice may lose all steps after the last save that was finished.",
+      "a final save would not finish within the {:g} s of a preemption notice: the last save took "
+      "{}{}. {} Until then, save often, because a preemption may lose every step after the last "
+      "completed save.",
       *notice_seconds_, describe(save_),
       upload_.seconds > 0 ? ", and its upload " + describe(upload_) : "",
       save_.seconds >= upload_.seconds

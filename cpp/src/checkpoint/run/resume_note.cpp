@@ -26,7 +26,7 @@ Edits decode_edits(const Value& list) {
   Edits edits;
   for (const Value& each : list.as<Value::List>()) {
     const auto& fields = each.as<Value::List>();
-    if (fields.size() < 2) fail("it has an edit with no place");
+    if (fields.size() < 2) fail("it has an edit with no path");
     edits.push_back({fields[0].as<std::string>(), fields[1].as<Value::List>()});
     if (fields.size() > 2) edits.back().value = fields[2];
   }

@@ -59,8 +59,10 @@ RunDirectory::Known& RunDirectory::known(const CheckpointId& id) {
       known.metrics = decode_metrics(read_text(*disk_, file, max_metrics_bytes));
     }
   } catch (const std::exception& error) {
-    warn("cannot read {} ({:.200}). Its checkpoint may be the best, so it will not be pruned.",
-         file.string(), error.what());
+    warn(
+        "cannot read {} ({:.200}). Its checkpoint will not be pruned, in case it has the best "
+        "metric.",
+        file.string(), error.what());
     known.metrics.emplace();
     known.held = true;
   }
@@ -175,8 +177,8 @@ bool RunDirectory::shows(const std::string& name) const {
 void RunDirectory::check_claim() const {
   if (const int64_t newest = newest_generation(); newest > generation_) {
     fail<CheckpointError>(
-        "another job has taken over {} (it is generation {}, and this job is {}), so this job "
-        "must stop. Give each run its own directory.",
+        "another job has taken over {} (that job is generation {}, and this job is {}), so this "
+        "job must stop. Give each run its own directory.",
         path_.string(), newest, generation_);
   }
 }

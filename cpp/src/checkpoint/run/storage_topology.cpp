@@ -11,7 +11,7 @@ namespace dlrt {
 StorageTopology find_topology(const RunDirectory& run, RankGroup& ranks) {
   if (!ranks.several()) return {};
   FileSystem& disk = run.disk();
-  const std::string purpose = "the search for shared directories";
+  const std::string purpose = "the check for which ranks share a directory";
   // An exclusive create is decided by the file server, whatever a client has cached.
   const auto stand = [&](const std::string& name) {
     try {

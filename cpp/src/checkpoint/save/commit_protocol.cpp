@@ -41,8 +41,8 @@ Path write_tensors(FileSystem& disk, Snapshot& snapshot, DedupIndex& dedup_index
       purpose, [&] { return ranks.rank() == dissenter ? write_outline(view) : ""; },
       [&](const std::vector<std::string>& texts) {
         return fmt::format(
-            "the state differs between ranks 0 and {}. Wrap what is each rank's own in "
-            "dlrt.PerRank.{}",
+            "the state differs between ranks 0 and {}. Wrap state that is meant to differ between "
+            "ranks in dlrt.PerRank.{}",
             dissenter, indented(disagreements(write_outline(view), texts[dissenter])));
       }));
 }
@@ -117,10 +117,10 @@ SaveResult write_checkpoint(FileSystem& disk, RankGroup& ranks, Snapshot& snapsh
 void abandon_if_stuck(Snapshot& snapshot, Staging& staging) {
   if (snapshot.start().passes_in_time()) return;
   staging.give_up_waiting();
-  snapshot.abandon(std::make_exception_ptr(Abandoned(fmt::format(
-      "step {} was not saved, since the device has failed or is stuck, perhaps in a collective. "
-      "Earlier checkpoints are intact.",
-      snapshot.manifest().step))));
+  snapshot.abandon(std::make_exception_ptr(
+      Abandoned(fmt::format("step {} was not saved, because the device has failed or is stuck, "
+                            "perhaps in a collective. Earlier checkpoints are intact.",
+                            snapshot.manifest().step))));
 }
 
 }  // namespace dlrt

@@ -109,8 +109,10 @@ void DedupIndex::forget() {
 }
 
 void DedupIndex::discard(const std::string& file, std::string_view why) {
-  warn("{} {}, so its tensors are written again. Checkpoints that share it may not load.",
-       files_.at(file).path.string(), why);
+  warn(
+      "{} {}, so its tensors are written again. Earlier checkpoints that use this file may not "
+      "load.",
+      files_.at(file).path.string(), why);
   files_.erase(file);
 }
 
@@ -161,8 +163,8 @@ bool DedupIndex::link(const SharedFile& file, const Path& directory) {
     const int code = error.code().value();
     if (code == EPERM || code == EOPNOTSUPP || code == ENOSYS) {
       warn(
-          "cannot make hard links ({}), so each checkpoint is written in full. To expect this, "
-          "pass skip_unchanged=False.",
+          "cannot make hard links ({}), so each checkpoint is written in full. To silence this "
+          "warning, pass skip_unchanged=False.",
           error.what());
       enabled_ = false;
       forget();

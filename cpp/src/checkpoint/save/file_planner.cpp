@@ -113,8 +113,8 @@ Value FilePlanner::place(const Value& tree, const std::string& root, size_t file
                      if (shard->local.sizes() == shard->shape)
                        return add_tensor(path, shard->local, file);
                      fail<CheckpointError>(
-                         "cannot save {}: it is sharded over several ranks. Leave out PerRank and "
-                         "distributed=False.",
+                         "cannot save {}: it is sharded over several ranks. Every rank must save "
+                         "it together: do not wrap it in PerRank or pass distributed=False.",
                          path);
                    }
                    check_tag(path, node);

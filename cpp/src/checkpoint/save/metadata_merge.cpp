@@ -130,8 +130,8 @@ Merged merge_reports(const RankView& rank_view, const std::vector<std::string>& 
     check_manifest(manifest);
   } catch (const CorruptionError& error) {
     fail<CheckpointError>(
-        "the ranks' shards do not make whole tensors ({}). Each sharded tensor must be cut into "
-        "one grid, on a mesh of all the ranks",
+        "the ranks' shards do not combine into complete tensors ({}). Each sharded tensor must be "
+        "split into a regular grid, on a device mesh that includes all ranks",
         error.what());
   }
   return merged;

@@ -94,8 +94,8 @@ void RankGroup::await(const std::string& directory, const std::function<bool()>&
   const ControlPlane::Seconds limit = std::min(name_cache, group_->job().member.timeout / 2);
   if (poll_until(limit, is_visible)) return;
   fail<CheckpointError>(
-      "the ranks do not share {}: after {:g} s, rank {} cannot see what rank 0 has there. Give "
-      "them one directory or one mirror= that every node reaches, such as EFS, FSx or S3.",
+      "the ranks do not share {}: after {:g} s, rank {} cannot see the files that rank 0 wrote "
+      "there. Use a directory or a mirror= that every node can reach, such as EFS, FSx or S3.",
       directory, limit.count(), rank());
 }
 

@@ -65,7 +65,10 @@ Value ShardPlanner::place_spread(const Value& entries, const std::string& root) 
   spread_.push_back(rewrite(entries, root, [&](const std::string& path, const Value& node) {
     check_tag(path, node);
     const auto* tensor = node.get_if<at::Tensor>();
-    if (Shard::in(node)) fail<CheckpointError>("cannot save {}: it is sharded twice over.", path);
+    if (Shard::in(node))
+      fail<CheckpointError>(
+          "cannot save {}: its local shard is itself a sharded tensor, which is not supported.",
+          path);
     if (tensor == nullptr) return std::optional<Value>();
     const Value piece = planner_.add_tensor(path, *tensor, file_);
     pieces_.emplace_back(records.emplace_back(uniquely_named(path, *tensor)).name, piece);

@@ -28,7 +28,7 @@ void StandaloneDirectory::require_replaceable() const {
                           path_.string(), why);
   };
   if (CheckpointId::parse(path_.filename().string()))
-    refuse("only a CheckpointManager's checkpoints have such names");
+    refuse("this form of name is reserved for a CheckpointManager's checkpoints");
   if (disk_.status(path_)) refuse("it is a file, and a checkpoint is a directory");
   if (std::error_code absent; std::filesystem::equivalent(path_, ".", absent))
     refuse("it is the working directory");
@@ -41,12 +41,13 @@ void StandaloneDirectory::require_replaceable() const {
       own = files_of(manifest);
       own.emplace_back(manifest_name);
     } catch (const CorruptionError&) {
-      refuse("its manifest.json is damaged or is not dlrt's, so its files may be anyone's");
+      refuse(
+          "its manifest.json is damaged or is not dlrt's, so it is not safe to replace its files");
     }
   }
   for (const DirectoryEntry& entry : entries) {
     if (std::ranges::count(own, entry.name) == 0)
-      refuse(fmt::format("it holds {}, which an earlier save did not write", entry.name));
+      refuse(fmt::format("it contains {}, which is not part of a dlrt checkpoint", entry.name));
   }
 }
 

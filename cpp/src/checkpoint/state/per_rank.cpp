@@ -46,7 +46,7 @@ class PerRankState final : public Stateful {
 }  // namespace
 
 std::shared_ptr<Stateful> per_rank(std::shared_ptr<Stateful> object) {
-  require(object != nullptr, "per_rank needs an object");
+  require(object != nullptr, "per_rank needs an object, but was given a null pointer");
   return std::make_shared<PerRankState>(std::move(object));
 }
 

@@ -135,8 +135,8 @@ void ScriptStart::compare_settings(const std::string& name, const Value* record)
     } else if (setting_of(edit) == (value_at(before, {edit.path.front(), "initial_lr"}) != nullptr
                                         ? "initial_lr"
                                         : "lr")) {
-      doubts_.push_back(fmt::format("{}'s lr is {} as saved, and not {}", name,
-                                    describe_setting(*old), describe_setting(*edit.value)));
+      doubts_.push_back(fmt::format("{} keeps the checkpoint's lr of {} instead of the script's {}",
+                                    name, describe_setting(*old), describe_setting(*edit.value)));
     }
   }
 }
@@ -197,11 +197,11 @@ void ScriptStart::apply_settings(bool says) {
     objects_.at(name).stateful->reschedule(changed.contains(name));
   if (loaded) undo_ = ScriptState(state_).changes_to(*loaded, /*has_peers=*/false).edits;
 
-  if (says && loaded) log_info("the script's new settings apply: {}", describe_changes());
+  if (says && loaded) log_info("using the script's new settings: {}", describe_changes());
   if (says && !doubts_.empty()) {
     log_info(
-        "{}, since the checkpoint does not tell whether you or the run changed it. To use another, "
-        "set it after restore().",
+        "{}, because the checkpoint does not record whether you changed it or training did. To use "
+        "a different learning rate, set it after restore().",
         doubts_.front());
   }
 }
@@ -222,7 +222,7 @@ std::string ScriptStart::describe_changes() const {
         !named.insert(edit.object + "/" + setting).second) {
       continue;
     }
-    parts.push_back(fmt::format("{}'s {} is {}, and was {}", edit.object, setting,
+    parts.push_back(fmt::format("{}'s {} is {} (was {})", edit.object, setting,
                                 describe_setting(edit.value.value_or(Value())),
                                 describe_setting(before)));
   }

@@ -13,7 +13,8 @@ void validate_state(const State& state) {
   std::set<std::string_view> names;
   for (const auto& [name, object] : state) {
     require(!name.empty() && object != nullptr, "each entry of state needs a name and an object");
-    require(names.insert(name).second, "state names \"{}\" twice", name);
+    require(names.insert(name).second,
+            "the state has two entries named \"{}\". Give each entry a unique name.", name);
   }
 }
 

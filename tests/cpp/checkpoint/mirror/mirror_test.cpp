@@ -219,8 +219,10 @@ TEST_F(SlowMirror, AnUploadThatOutlastsANoticeIsWarnedOfBeforeOneComes) {
   std::this_thread::sleep_for(std::chrono::milliseconds(250));
   holds = false;
   checkpoints.finish();
-  EXPECT_THAT(warnings.seen, ElementsAre(AllOf(HasSubstr("would not fit the 0.2 s of a notice"),
-                                               HasSubstr("MB/s"))));
+  EXPECT_THAT(
+      warnings.seen,
+      ElementsAre(AllOf(HasSubstr("would not finish within the 0.2 s of a preemption notice"),
+                        HasSubstr("MB/s"))));
 }
 
 TEST_F(SlowMirror, AJobThatIsOvertakenInMidUploadDeletesNothingAndStops) {
@@ -322,7 +324,7 @@ TEST_F(SlowMirror, ASharedFileThatRotsThereIsSentAgain) {
     checkpoints.wait();
   }
   checkpoints.finish();
-  EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("sent again")));
+  EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("uploaded again")));
   const FineTuner other;
   EXPECT_EQ(CheckpointManager("/new", other.state_with_base(), options()).restore(), 4);
   EXPECT_TRUE(other.is_whole_at(4));
@@ -352,7 +354,7 @@ TEST_F(SlowMirror, AFileSystemWithNoRenameIsRefusedByTheFirstStepAsEitherPlace) 
     if (operation != "rename" || !path.string().starts_with("/bucket")) return true;
     throw std::system_error(ENOSYS, std::generic_category());
   });
-  const auto refused = ThrowsMessage<CheckpointError>(HasSubstr("cannot rename"));
+  const auto refused = ThrowsMessage<CheckpointError>(HasSubstr("does not support renaming"));
   EXPECT_THAT([&] { CheckpointManager("/bucket/a", {}, {.file_system = bucket}).step(); }, refused);
   EXPECT_THAT([&] { CheckpointManager("/bucket/b", {}, {.file_system = bucket}).restore(); },
               refused);
