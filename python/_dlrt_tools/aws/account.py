@@ -33,7 +33,9 @@ _ADVICE = {
         "by .fifo."
     ),
     "InvalidInstanceType": "To list this region's instance types, run: dlrt aws instances",
-    "InvalidAMIID": "An AMI ID is only valid in one region. To list this region's images, run: dlrt aws ami",
+    "InvalidAMIID": (
+        "An AMI ID is only valid in one region. To list this region's images, run: dlrt aws ami"
+    ),
     "Connect": "Check --region and the network.",
 }
 

@@ -200,7 +200,7 @@ def test_a_restore_imports_nothing_and_load_gives_plain_values_for_what_it_lacks
     gc.collect()
     gc.collect()
     assert dlrt.load(run)["extra"] == [{"size": 3}]
-    with pytest.raises(dlrt.CheckpointError, match="holds a Gone of this"):
+    with pytest.raises(dlrt.CheckpointError, match="holds a Gone from the module this"):
         restore(run, dict(extra=[]))
     assert "this" not in sys.modules
 
