@@ -13,11 +13,15 @@
 
 namespace dlrt {
 
+/// Options of `DistributedDataParallel` and `GradientSync`.
 struct DataParallelOptions {
-  /// With none, the module runs alone.
+  /// The ranks to average gradients over. If it is null, the module runs alone.
   c10::intrusive_ptr<c10d::ProcessGroup> group = World::group();
-  bool broadcast_buffers = true;  ///< From rank 0, before a forward pass.
+  /// Whether to copy rank 0's buffers to every rank before a forward pass.
+  bool broadcast_buffers = true;
+  /// Set this if a forward pass may leave some parameters without a gradient.
   bool find_unused_parameters = false;
+  /// Gradients are all-reduced in buckets of about this many bytes.
   int64_t bucket_bytes = int64_t{25} << 20;
 };
 
@@ -25,15 +29,19 @@ struct DataParallelOptions {
 /// change. It is `DistributedDataParallel` without the module. For one thread at a time.
 class GradientSync {
  public:
-  /// Gives every rank the parameters and buffers of rank 0.
+  /// `parameters` are the model's parameters by name, and `buffers` returns its current buffers.
+  /// Every rank's are overwritten with those of rank 0.
   GradientSync(const NamedTensors& parameters, std::function<std::vector<at::Tensor>()> buffers,
                const DataParallelOptions& options = {});
 
+  /// Call it before each forward pass.
   void before_forward();
-  /// `outputs` matter only with `find_unused_parameters`.
+  /// Call it after each forward pass, with that pass's `outputs`. They are used only with
+  /// `find_unused_parameters`.
   void after_forward(const std::vector<at::Tensor>& outputs);
 
-  /// While it lives, forward passes are such that their backward passes send nothing.
+  /// Turns off the averaging of gradients for forward passes that run while it lives, so that their
+  /// gradients accumulate on each rank.
   class NoSync {
    public:
     explicit NoSync(GradientSync& owner);
@@ -45,9 +53,10 @@ class GradientSync {
     bool& flag_;
     bool before_;
   };
+  /// Like Python's `no_sync()`. Hold the result through the forward and backward pass.
   [[nodiscard]] NoSync no_sync() { return NoSync(*this); }
 
-  /// For `MixedPrecisionOptions`, which then has no need of `no_sync`.
+  /// The value for `MixedPrecisionOptions::parallelism`. With it, `no_sync` is not needed.
   Parallelism parallelism() const;
 
  private:
@@ -60,11 +69,13 @@ class GradientSync {
 template <class Module>
 class DistributedDataParallel : public GradientSync {
  public:
+  /// Wraps the module `wrapped`, and gives every rank the parameters and buffers of rank 0.
   explicit DistributedDataParallel(Module wrapped, const DataParallelOptions& options = {})
       : GradientSync(
             wrapped->named_parameters().pairs(), [wrapped] { return wrapped->buffers(); }, options),
         module(std::move(wrapped)) {}
 
+  /// Calls the module's `forward` with `inputs`, and prepares to average the gradients.
   template <class... Inputs>
   at::Tensor forward(Inputs&&... inputs) {
     before_forward();
@@ -73,7 +84,7 @@ class DistributedDataParallel : public GradientSync {
     return output;
   }
 
-  Module module;
+  Module module;  ///< The wrapped module.
 };
 
 /// How the file behind `dlrt::nccl` reaches `init`. Not for programs.

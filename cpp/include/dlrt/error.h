@@ -25,6 +25,7 @@ class Preempted : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Receives one warning or log line, without a prefix or a final newline.
 using WarningHandler = std::function<void(const std::string& message)>;
 
 /// Sends warnings to `handler` in place of stderr, and returns the handler it replaces.

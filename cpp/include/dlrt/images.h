@@ -13,29 +13,34 @@ namespace dlrt::data {
 /// From a picture of any size to a tensor of one size, with torchvision's parameters and
 /// antialiasing. Only the part of a JPEG that is used is decoded.
 struct ImageTransform {
+  /// How to resize. Both are antialiased.
   enum class Interpolation { Bilinear, Bicubic };
   /// Where pixels become `(pixel / 255 - mean) / std`. On the device, they cross the bus as uint8,
   /// a quarter of the bytes. With `None` they stay uint8.
   enum class Normalize { Host, Device, None };
 
-  /// A random resized crop, and a random flip.
+  /// A random resized crop to `size` x `size`, and a random horizontal flip.
   static ImageTransform train(int64_t size) { return {.height = size, .width = size}; }
-  /// The shorter side is resized to `resize`, and the centre is cut out.
+  /// Resizes the shorter side to `resize`, and crops `size` x `size` from the centre.
   static ImageTransform eval(int64_t size, int64_t resize) {
     return {.height = size, .width = size, .resize = resize};
   }
 
-  int64_t height = 224;
-  int64_t width = 224;
-  std::optional<int64_t> resize;                  ///< Set for `eval`, which ignores the next three.
-  std::array<double, 2> scale{0.08, 1.0};         ///< The crop's share of the area.
-  std::array<double, 2> ratio{3.0 / 4, 4.0 / 3};  ///< Its width over its height.
-  double flip = 0.5;                              ///< The chance of a mirror image.
-  Interpolation interpolation = Interpolation::Bilinear;
-  std::array<double, 3> mean{0.485, 0.456, 0.406};
-  std::array<double, 3> std{0.229, 0.224, 0.225};
-  Normalize normalize = Normalize::Host;
-  bool channels_last = false;
+  int64_t height = 224;  ///< Of the output, in pixels.
+  int64_t width = 224;   ///< Of the output, in pixels.
+  /// If set, the shorter side is resized to this and the centre is cropped, as in `eval`. `scale`,
+  /// `ratio` and `flip` are then ignored.
+  std::optional<int64_t> resize;
+  /// The range of the random crop's area, as a fraction of the image's area.
+  std::array<double, 2> scale{0.08, 1.0};
+  /// The range of the random crop's aspect ratio (width / height).
+  std::array<double, 2> ratio{3.0 / 4, 4.0 / 3};
+  double flip = 0.5;                                      ///< The probability of a horizontal flip.
+  Interpolation interpolation = Interpolation::Bilinear;  ///< The resizing filter.
+  std::array<double, 3> mean{0.485, 0.456, 0.406};        ///< Per channel. ImageNet's by default.
+  std::array<double, 3> std{0.229, 0.224, 0.225};         ///< Per channel. ImageNet's by default.
+  Normalize normalize = Normalize::Host;                  ///< Where `mean` and `std` are applied.
+  bool channels_last = false;     ///< Gives batches the channels-last memory format.
   bool exif_orientation = false;  ///< Turns a JPEG upright as its EXIF data says.
   /// Decodes a JPEG at a half, a quarter or an eighth of its size when that leaves enough pixels.
   bool reduced_decode = false;
@@ -44,16 +49,17 @@ struct ImageTransform {
   void validate() const;
 };
 
+/// Options of `ImageFolder` and `ImageShards`.
 struct ImageOptions {
-  std::optional<ImageTransform> transform;  ///< A DataLoader needs one.
+  /// How to crop, resize and normalize each image. A DataLoader needs one.
+  std::optional<ImageTransform> transform;
   /// Whether a file that cannot be decoded gives a warning, and another sample takes its place.
   bool skip_errors = false;
   int64_t max_pixels = 178'956'970;  ///< A larger image is refused before it is decoded.
 };
 
-/// Labelled JPEG, PNG, WebP and BMP images, which are told apart by content. A sample is an RGB
-/// image of shape
-/// `[3, height, width]` and an int64 label. Thread safe.
+/// Labelled JPEG, PNG, WebP and BMP images, whose format is detected from their content. A sample
+/// is an RGB image of shape `[3, height, width]` and an int64 label. Thread safe.
 class Images : public Source {
  public:
   ~Images() override;
@@ -65,12 +71,15 @@ class Images : public Source {
   /// A sample with no transform: the whole image as uint8, and its label.
   std::pair<at::Tensor, int64_t> whole(const Sample& sample) const;
 
+  /// The label of sample `index`.
   virtual int64_t label(int64_t index) const = 0;
+  /// Where sample `index` comes from, for messages.
   virtual std::string name(int64_t index) const = 0;
 
  protected:
+  /// Throws `std::invalid_argument` if an option is out of range.
   explicit Images(const ImageOptions& options);
-  /// Replaces `file` with the sample's encoded bytes.
+  /// Replaces the content of `file` with the encoded bytes of sample `index`.
   virtual void load(int64_t index, std::string& file) const = 0;
 
  private:
@@ -82,12 +91,15 @@ class Images : public Source {
 /// Unlike that, it leaves out hidden files and folders, and `__MACOSX`.
 class ImageFolder final : public Images {
  public:
+  /// Lists the images under `root`, which has one folder per class. A class with no image is an
+  /// error, unless `allow_empty` is set.
   explicit ImageFolder(const std::filesystem::path& root, const ImageOptions& options = {},
                        bool allow_empty = false);
 
   int64_t size() const override { return std::ssize(files_); }
   int64_t label(int64_t index) const override;
   std::string name(int64_t index) const override;  ///< The file's path.
+  /// The class names, in the order of their labels.
   const std::vector<std::string>& classes() const { return classes_; }
 
  private:
@@ -104,6 +116,7 @@ class ImageFolder final : public Images {
 /// cache.
 class ImageShards final : public Images {
  public:
+  /// Opens the uncompressed tar files at `paths`, and indexes any that has no index yet.
   explicit ImageShards(const std::vector<std::filesystem::path>& paths,
                        const ImageOptions& options = {});
   ~ImageShards() override;

@@ -13,12 +13,13 @@
 
 namespace dlrt {
 
+/// Options of `Meter`.
 struct MeterOptions {
-  /// The training loader's totals, for the samples a second and the data wait.
+  /// Returns the training loader's totals, for samples per second and the time waiting for data.
   std::function<LoaderStats()> loader_stats;
   /// Steps in a line of the log. By default a line covers 1% of the job's time so far, up to 10 s.
   std::optional<int64_t> every_steps;
-  bool progress = true;           ///< A line on stderr.
+  bool progress = true;           ///< Whether to show a progress line on stderr.
   World world = current_world();  ///< On any rank but 0, a meter does nothing.
 };
 
@@ -29,18 +30,22 @@ struct MeterOptions {
 /// Thread safe.
 class Meter final : public RunObserver {
  public:
-  /// Touches no file before the first step.
+  /// The log goes in `directory`. No file is touched before the first step.
   explicit Meter(const std::filesystem::path& directory, MeterOptions options = {});
   ~Meter() override;
 
-  /// Adds to a mean for the log's next line.
+  /// Adds `value`, which must have one element, to the mean that the log's next line gives for
+  /// `name`. Does not wait for the device.
   void record(const std::string& name, const at::Tensor& value);
+  /// The same for a plain number.
   void record(const std::string& name, double value);
-  /// Counts this rank's samples, in place of the loader's count.
+  /// Adds `count` samples or tokens of this rank. They are used instead of the loader's count.
   void add_samples(int64_t count);
 
-  /// With no manager: the run has now taken `step` steps, counting those before any restart.
+  /// Reports that `step` steps are complete, including those before a restart. Call it only if no
+  /// manager has this meter.
   void step(int64_t step);
+  /// Writes the log's last line. `finished` is false if the run ended with an error.
   void close(bool finished = true);
 
   Activity turn_to(Activity activity) override;

@@ -20,6 +20,7 @@ namespace dlrt {
 /// Runs the operators of its scope, on this thread, under autocast. `kFloat` turns autocast off.
 class Autocast {
  public:
+  /// Operators on devices of type `device` compute in `dtype`: `kBFloat16`, `kHalf` or `kFloat`.
   Autocast(c10::DeviceType device, c10::ScalarType dtype);
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
@@ -33,12 +34,13 @@ class Autocast {
 
 /// How a model is spread over ranks. `DistributedDataParallel::parallelism` gives one.
 struct Parallelism {
-  int64_t size = 1;
-  std::function<void(const at::Tensor&)> sum;  ///< Over the ranks, in place.
+  int64_t size = 1;                            ///< The number of ranks.
+  std::function<void(const at::Tensor&)> sum;  ///< Sums a tensor over the ranks, in place.
 
-  /// For a replicated model: sets whether the next forward and backward pass average the gradients,
+  /// For a replicated model: `syncs` sets whether the next forward and backward pass average the
+  /// gradients. `window_is_empty` is true if no gradients have been accumulated yet.
   std::function<void(bool syncs, bool window_is_empty)> set_sync;
-  std::function<bool()> synced;  ///< and says whether the last did.
+  std::function<bool()> synced;  ///< Whether the last pass averaged the gradients.
 
   /// For a sharded model: of each parameter's gradient, this rank's shard if there is a gradient,
   /// and how many ranks hold the same.
@@ -53,20 +55,22 @@ struct Parallelism {
 
 /// A way to see the results of a model's layers. Python's has hooks for that, and LibTorch's none.
 struct LayerWatch {
+  /// `Uncompiled` also turns `torch.compile` off, so that compiled layers can be seen.
   enum class Depth { Off, On, Uncompiled };
 
-  std::function<void(Depth)> set;
+  std::function<void(Depth)> set;  ///< Starts or stops watching the layers.
   /// The first layer whose result was not finite since the last call, or an empty text.
   std::function<std::string()> take_first;
 };
 
+/// Options of `MixedPrecision`.
 struct MixedPrecisionOptions {
   /// `kFloat`, `kBFloat16` or `kHalf`. By default, fp32 on a CPU; elsewhere bf16 if `native_bf16`,
   /// and else fp16.
   std::optional<c10::ScalarType> dtype;
-  bool native_bf16 = true;
-  int64_t accumulate = 1;  ///< Micro-batches in a window.
-  std::optional<double> clip_norm;
+  bool native_bf16 = true;          ///< Whether the device supports bf16 in hardware.
+  int64_t accumulate = 1;           ///< Micro-batches in each update (the accumulation window).
+  std::optional<double> clip_norm;  ///< If set, gradients are clipped to this total norm.
   /// Called after each update that was not skipped. On an accelerator in bf16 or fp32 it is called
   /// after a skipped one too, since the host does not wait to find out.
   std::function<void()> scheduler;
@@ -74,9 +78,9 @@ struct MixedPrecisionOptions {
   std::function<NamedTensors()> named_parameters;
   /// Running statistics to mend when a forward pass makes them NaN or infinite.
   std::function<std::vector<at::Tensor>()> statistics;
-  Parallelism parallelism;
+  Parallelism parallelism;  ///< How the model is spread over ranks. By default it is not.
   bool track_norm = false;  ///< Computes `grad_norm` even without `clip_norm`.
-  LayerWatch layers;
+  LayerWatch layers;        ///< If set, an overflow's message names the layer that caused it.
 };
 
 /// The part of a training step from the loss to the update: scales, accumulates, unscales, clips
@@ -86,6 +90,7 @@ struct MixedPrecisionOptions {
 /// fused optimizers can do that. With any other, a later `backward` throws, as does `state_dict`.
 class MixedPrecision final : public Stateful {
  public:
+  /// Updates with all of `optimizers`. Throws `std::invalid_argument` if an option is out of range.
   explicit MixedPrecision(std::vector<OptimizerRef> optimizers, MixedPrecisionOptions options = {});
   /// Takes `named_parameters`, `statistics` and `native_bf16` from the model, which must be on its
   /// device. The optimizer must outlive this.
@@ -93,20 +98,21 @@ class MixedPrecision final : public Stateful {
                  torch::optim::Optimizer& optimizer, MixedPrecisionOptions options = {});
   ~MixedPrecision() override;
 
-  c10::ScalarType dtype() const;
-  c10::Device device() const;  ///< Where the model computes.
-  GradScaler& scaler();
+  c10::ScalarType dtype() const;  ///< What the forward pass computes in.
+  c10::Device device() const;     ///< Where the model computes.
+  GradScaler& scaler();           ///< The loss scaler, which is enabled only in fp16.
 
-  /// Hold the result through the forward pass.
+  /// Turns autocast on. Hold the result through the forward pass and the loss.
   [[nodiscard]] Autocast autocast();
   /// What `autocast` does besides turning it on, for a caller that turns it on by other means.
   void before_forward();
 
-  /// Adds a micro-batch's gradients to the window, and returns true if that ended it. The update
-  /// uses the mean of the losses, weighted by `weight` where given, over all ranks.
-  /// Either every rank gives weights in a window, or none does.
+  /// Runs the backward pass of one micro-batch, whose mean loss is `loss`. Returns true if that
+  /// ended an accumulation window, even if the update was skipped. The update uses the mean of the
+  /// losses over all ranks, each weighted by its `weight`, such as its number of tokens. Within a
+  /// window, either every rank gives weights or none does.
   bool backward(const at::Tensor& loss, const std::optional<at::Tensor>& weight = std::nullopt);
-  /// Ends the window early. Returns false if it was empty.
+  /// Ends the accumulation window early, and updates. Returns false if it was empty.
   bool flush();
 
   /// The last window's gradient norm before clipping; undefined without `clip_norm` or

@@ -7,15 +7,17 @@
 
 namespace dlrt {
 
+/// The values recorded for a step, such as a validation loss, by name.
 using Metrics = std::map<std::string, double>;
 
 /// Keeps the `k` steps with the best recorded `metric`. Of two equals, the earlier step is better.
 struct Best {
+  /// Whether a lower or a higher value is better.
   enum class Mode { Min, Max };
 
-  std::string metric;
+  std::string metric;        ///< The name under which the metric is recorded.
   std::optional<Mode> mode;  ///< By default, what `mode_for` makes of the metric's name.
-  int64_t k = 1;
+  int64_t k = 1;             ///< How many checkpoints to keep.
 
   bool operator==(const Best&) const = default;
 };
@@ -27,8 +29,11 @@ Best::Mode mode_for(const std::string& metric);
 /// Which committed checkpoints survive a prune. The newest always does, and so does the newest
 /// that a run can resume from. What `keep_every` and `keep_best` keep stays pinned in later jobs.
 struct Retention {
-  std::optional<int64_t> keep_last = 3;  ///< Empty keeps every checkpoint.
-  std::optional<int64_t> keep_every;     ///< Save and keep each multiple of this step.
+  /// How many of the newest checkpoints to keep. If empty, every checkpoint is kept.
+  std::optional<int64_t> keep_last = 3;
+  /// If set, every step that is a multiple of this is saved and kept.
+  std::optional<int64_t> keep_every;
+  /// If set, the checkpoints with the best metric are kept too.
   std::optional<Best> keep_best;
 };
 

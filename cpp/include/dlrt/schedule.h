@@ -14,6 +14,7 @@ struct LearningRates {
   using Get = std::function<std::vector<double>()>;
   using Set = std::function<void(const std::vector<double>&)>;
 
+  /// `getter` returns the current rates, and `setter` replaces them.
   LearningRates(Get getter, Set setter) : get(std::move(getter)), set(std::move(setter)) {}
 
   /// Those of a `torch::optim::Optimizer`, which must outlive this.
@@ -31,20 +32,29 @@ struct LearningRates {
             optimizer.param_groups().at(i).options().set_lr(rates[i]);
         }) {}
 
-  Get get;
-  Set set;
+  Get get;  ///< Returns the rate of each group.
+  Set set;  ///< Sets the rate of each group.
 };
 
 /// A group's rate after `step` steps, given the rate that it began with. Any lambda will do.
 using Schedule = std::function<double(double base, int64_t step)>;
 
-// Each gives the rates of the Python scheduler with the like name, and takes its arguments.
+// Each gives the same rates as the Python scheduler of the same name, and takes its arguments.
+
+/// Multiplies the rate by `gamma` every `step_size` steps.
 Schedule step_lr(int64_t step_size, double gamma = 0.1);
+/// Multiplies the rate by `gamma` at each of the steps in `milestones`.
 Schedule multi_step_lr(std::vector<int64_t> milestones, double gamma = 0.1);
+/// Multiplies the rate by `gamma` at every step.
 Schedule exponential_lr(double gamma);
+/// Multiplies the rate by a factor that goes linearly from `start_factor` to `end_factor` over
+/// `total_iters` steps.
 Schedule linear_lr(double start_factor = 1.0 / 3, double end_factor = 1, int64_t total_iters = 5);
+/// Lowers the rate to `eta_min` over `t_max` steps, along half a cosine.
 Schedule cosine_annealing_lr(int64_t t_max, double eta_min = 0);
-/// As with `cycle_momentum=False`. Past `total_steps`, it stays at its last rate.
+/// Raises the rate from `max_lr / div_factor` to `max_lr` over the fraction `pct_start` of
+/// `total_steps`, and then lowers it to `max_lr / div_factor / final_div_factor`, where it stays.
+/// Momentum is not changed, as with `cycle_momentum=False`.
 Schedule one_cycle_lr(double max_lr, int64_t total_steps, double pct_start = 0.3,
                       double div_factor = 25, double final_div_factor = 1e4);
 
@@ -52,9 +62,13 @@ Schedule one_cycle_lr(double max_lr, int64_t total_steps, double pct_start = 0.3
 /// For one thread at a time.
 class LRScheduler final : public Stateful {
  public:
+  /// Sets `rates`, usually given as an optimizer, according to `schedule`. Their current values are
+  /// the base rates.
   LRScheduler(LearningRates rates, Schedule schedule);
 
+  /// Advances the schedule by one step, and sets the new rates.
   void step();
+  /// The rates that this scheduler sets.
   const LearningRates& rates() const { return rates_; }
 
   Value state_dict() const override;
@@ -81,14 +95,18 @@ class LRScheduler final : public Stateful {
 /// For one thread at a time.
 class Warmup final : public Stateful {
  public:
+  /// Warms up `rates`, usually given as an optimizer, over `steps` updates.
   Warmup(LearningRates rates, int64_t steps);
+  /// Warms up the rates of `scheduler` over `steps` updates, and also steps and saves it.
   Warmup(const std::shared_ptr<LRScheduler>& scheduler,
          int64_t steps);  ///< Steps and saves it too.
 
-  void step();  ///< After each update.
+  /// Call it after each update.
+  void step();
 
-  /// Between these the optimizer has its full rates, for a scheduler that steps at other times.
+  /// Gives the optimizer its full rates until `lower`, for a scheduler that steps at other times.
   void lift();
+  /// Applies the warm-up's factor again, after `lift`.
   void lower();
 
   Value state_dict() const override;
@@ -109,10 +127,12 @@ class Warmup final : public Stateful {
   std::vector<double> lowered_;  ///< to these.
 };
 
+/// Whether a rate scales with the ratio of the batch sizes, as is usual for SGD, or with its square
+/// root, as is usual for Adam.
 enum class ScalingRule { Linear, SquareRoot };
 
-/// The rate for `batch_size`, given that `lr` suits `base_batch_size`. Both count all the samples
-/// of an update.
+/// The learning rate for `batch_size` under `rule`, given that `lr` works for `base_batch_size`.
+/// Both sizes count all the samples of one update, over all ranks and micro-batches.
 double scale_lr(double lr, int64_t base_batch_size, int64_t batch_size,
                 ScalingRule rule = ScalingRule::Linear);
 

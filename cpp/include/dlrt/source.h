@@ -11,13 +11,14 @@ namespace dlrt::data {
 
 /// One tensor of a sample.
 struct Field {
-  c10::ScalarType dtype = c10::kFloat;
-  std::vector<int64_t> shape;
+  c10::ScalarType dtype = c10::kFloat;  ///< The type of its elements.
+  std::vector<int64_t> shape;           ///< Without the batch dimension.
 };
 
+/// A request for one sample.
 struct Sample {
-  int64_t index = 0;
-  uint64_t key = 0;  ///< The seed for any randomness: a function of (seed, epoch, position).
+  int64_t index = 0;  ///< From 0 to `Source::size() - 1`.
+  uint64_t key = 0;   ///< The seed for any randomness: a function of (seed, epoch, position).
 };
 
 /// A dataset that a DataLoader's threads read straight into batch buffers.
@@ -26,23 +27,28 @@ class Source {
  public:
   virtual ~Source() = default;
 
+  /// The number of samples.
   virtual int64_t size() const = 0;
+  /// The tensors of a sample, which are the same for every sample.
   virtual std::vector<Field> fields() const = 0;
-  /// Writes the samples, one after another and row-major, into one buffer for each field.
+  /// Writes `samples`, one after another and row-major, into `buffers`, which has one buffer for
+  /// each field.
   virtual void read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const = 0;
-  /// Gives a batch its last form, once it is on the loader's device.
+  /// Post-processes `batch`, one tensor for each field, once it is on the loader's device.
   virtual void finish(std::vector<at::Tensor>& /*batch*/) const {}
 };
 
 /// Sample `i` is row `i` of each tensor. Contiguous tensors are shared, not copied.
 class Tensors final : public Source {
  public:
+  /// `tensors` must be dense, on the CPU, and have the same number of rows.
   explicit Tensors(const std::vector<at::Tensor>& tensors);
 
   int64_t size() const override;
   std::vector<Field> fields() const override;
   void read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const override;
 
+  /// The tensors, made contiguous.
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
 
  private:

@@ -13,6 +13,7 @@
 
 namespace dlrt {
 
+/// The size and the modification time of a file or an object.
 struct FileStatus {
   size_t bytes = 0;
   int64_t modified = 0;  ///< In nanoseconds since 1970.
@@ -22,11 +23,12 @@ struct FileStatus {
 
 /// Paths below a store's root, such as `step-00000010.1.1/manifest.json`.
 using Keys = std::vector<std::string>;
+/// Objects by their keys.
 using Objects = std::map<std::string, FileStatus>;
 
 /// One object to write.
 struct Upload {
-  std::string key;
+  std::string key;             ///< Its path below the store's root.
   std::filesystem::path file;  ///< The local file whose bytes it gets.
   std::string text;            ///< Its bytes, if there is no file.
 };
@@ -45,21 +47,23 @@ class Unwritable : public CheckpointError {
 /// Several threads call a store at once.
 class Store {
  public:
+  /// `given` becomes `location`.
   explicit Store(std::string given) : location(std::move(given)) {}
   virtual ~Store() = default;
 
   /// Every object, by its key.
   virtual Objects list(const std::stop_token& stop) = 0;
-  /// Writes the objects, and replaces any that exist.
+  /// Writes each of `uploads`, and replaces any object that has the same key.
   virtual void put(const std::vector<Upload>& uploads, const std::stop_token& stop) = 0;
-  /// Makes an empty object. Returns false if it exists: of two jobs that try, only one may succeed.
+  /// Creates an empty object at `key`. Returns false if it exists: of two jobs that try, only one
+  /// may succeed.
   virtual bool create(const std::string& key) = 0;
-  /// Copies each object to `directory/key`. This and `read` leave out keys that do not exist.
+  /// Copies the object of each of `keys` to `directory/key`. Skips keys that do not exist.
   virtual void get(const Keys& keys, const std::filesystem::path& directory) = 0;
-  /// The bytes of small objects, by their keys.
+  /// Returns the bytes of the small objects at `keys`, by key. Skips keys that do not exist.
   virtual std::map<std::string, std::string> read(const Keys& keys,
                                                   const std::stop_token& stop) = 0;
-  /// Deletes those of the objects that exist.
+  /// Deletes the objects at `keys`. Skips keys that do not exist.
   virtual void remove(const Keys& keys, const std::stop_token& stop) = 0;
 
   /// Its path or URL, with no slash at the end.
@@ -69,8 +73,8 @@ class Store {
 /// Makes the store for a URL. It should check the URL, and contact nothing yet.
 using StoreFactory = std::function<std::unique_ptr<Store>(const std::string& url)>;
 
-/// Has dlrt take URLs that start with `scheme://` wherever it takes `s3://`: as a mirror, as a
-/// restore's source, and in `load`. Thread safe.
+/// Makes dlrt accept URLs that start with `scheme://` wherever it accepts `s3://`: as a mirror, as
+/// a restore's source, and in `load`. `factory` makes the store for each such URL. Thread safe.
 void register_store(const std::string& scheme, StoreFactory factory);
 
 }  // namespace dlrt

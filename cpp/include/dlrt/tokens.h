@@ -12,7 +12,8 @@ namespace dlrt::data {
 /// on by one, both as int64. Windows lie end to end, and none crosses from one file to the next.
 class Tokens final : public Source {
  public:
-  /// A NumPy file says what it holds. Any other needs `dtype`, an integer type.
+  /// Maps the files at `paths`, for samples of `length` tokens. `dtype` is the integer type of the
+  /// tokens, and is required unless the files are `.npy` or have llm.c's header.
   Tokens(const std::vector<std::filesystem::path>& paths, int64_t length,
          std::optional<c10::ScalarType> dtype = std::nullopt);
   ~Tokens() override;

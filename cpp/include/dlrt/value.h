@@ -24,8 +24,8 @@ class Value {
 
   /// A type that C++ stores without understanding it, such as Python's tuple.
   struct Tagged {
-    std::string tag;
-    List items;
+    std::string tag;  ///< The name of the type.
+    List items;       ///< Its content.
   };
 
   Value() = default;
@@ -53,10 +53,12 @@ class Value {
                 ". Check that it was saved by the same kind of object.");
   }
 
+  /// Whether it holds nothing, like Python's `None`.
   bool is_none() const { return get_if<None>() != nullptr; }
 
-  /// A dict's entry, found by a linear search: null, or an `Error` from `at`, if there is none.
+  /// A dict's entry for `key`, found by a linear search, or null if there is none.
   const Value* find(std::string_view key) const;
+  /// The same, but throws `Error` if there is none.
   const Value& at(std::string_view key) const;
 
   /// A few words for a message: a plain value itself, or the type and size of anything else.
@@ -66,7 +68,8 @@ class Value {
   std::variant<None, bool, int64_t, double, std::string, at::Tensor, List, Dict, Tagged> data_;
 };
 
-/// Where two trees differ in any bit, one line a place. The order of a dict does not count.
+/// Compares `a` and `b` bit for bit, and returns one line for each place where they differ. The
+/// order of a dict does not count.
 std::vector<std::string> differences(const Value& a, const Value& b);
 
 }  // namespace dlrt

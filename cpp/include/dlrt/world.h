@@ -16,16 +16,18 @@ namespace dlrt {
 
 /// This process's place in a job.
 struct World {
-  int rank = 0;
-  int size = 1;
-  int local_rank = 0;
-  c10::Device device = c10::kCPU;
+  int rank = 0;                    ///< This process's rank, from 0 to `size - 1`.
+  int size = 1;                    ///< The number of ranks in the job.
+  int local_rank = 0;              ///< This process's rank among those on the same host.
+  c10::Device device = c10::kCPU;  ///< The device that this rank should train on.
 
-  /// Null if `init` made no group. To use them, include dlrt/distributed.h.
+  /// The process group, or null if `init` made none. To use it, include dlrt/distributed.h.
   static c10::intrusive_ptr<c10d::ProcessGroup> group();
+  /// The group's key-value store, or null if `init` made no group.
   static c10::intrusive_ptr<c10d::Store> store();
 };
 
+/// Options of `init`.
 struct InitOptions {
   /// "nccl" or "gloo"; by default NCCL if there is a GPU. NCCL needs the target `dlrt::nccl`.
   /// With no launcher, a group is made only if this is given.
@@ -44,8 +46,9 @@ World init(const InitOptions& options = {});
 /// What `init` returned, or one process on the CPU.
 World current_world();
 
-/// What ties the ranks' checkpoint managers and watchers together. Null for one process.
+/// The connection through which the ranks' checkpoint managers and watchers coordinate.
 class ControlPlane;
+/// The control plane that `init` started, or null for one process.
 std::shared_ptr<ControlPlane> current_job();
 
 }  // namespace dlrt
