@@ -28,11 +28,29 @@ class _Autocast(torch.autocast):
 
 
 class MixedPrecision(Native):
-    """The part of a training step from the loss to the update.
+    """Runs the part of a training step from the loss to the optimizer update.
 
-    It scales, accumulates, unscales, clips, steps, and advances a per-step `scheduler`. A list of
-    optimizers steps together or not at all. An update whose gradients are not finite is skipped;
-    on a GPU in bf16 or fp32 that takes a fused optimizer, and with any other it is an error.
+    It scales the loss, accumulates gradients, unscales and clips them, steps the optimizer, and
+    advances a per-step scheduler. It also clears the gradients, so do not call `zero_grad()`. Put
+    it in the checkpoint's state, beside the model and the optimizer.
+
+    An update whose gradients are NaN or infinite is skipped. On a GPU in bf16 or fp32, only a fused
+    optimizer can skip an update; with any other, a later `backward()` raises an error.
+
+    Args:
+        model: The model, already on its device and with fp32 parameters. It may be wrapped in DDP
+            or sharded with FSDP2.
+        optimizer: An optimizer, or a list of optimizers that step together or not at all.
+        dtype: `torch.float32`, `torch.bfloat16` or `torch.float16`. The default is fp32 on a CPU,
+            bf16 on a GPU of compute capability 8 or higher, and fp16 on an older GPU.
+        scheduler: A learning rate scheduler, or a list of them, to step after each update.
+        accumulate: The number of micro-batches in each update (the accumulation window).
+        clip_norm: If given, gradients are clipped to this total norm before each update.
+        track_norm: Whether to compute `grad_norm` even without `clip_norm`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an option is out of range, or `scheduler` is a `ReduceLROnPlateau`.
     """
 
     _native: _C.MixedPrecision
@@ -97,7 +115,7 @@ class MixedPrecision(Native):
 
     @property
     def dtype(self) -> torch.dtype:
-        """What the forward pass computes in."""
+        """The dtype that the forward pass computes in."""
         return self._dtype
 
     @property
@@ -109,16 +127,19 @@ class MixedPrecision(Native):
 
     @property
     def grad_norm(self) -> torch.Tensor | None:
-        """The last window's gradient norm before clipping; it needs `clip_norm` or `track_norm`."""
+        """The last update's gradient norm before clipping.
+
+        It is None before the first update, and unless `clip_norm` or `track_norm` is set.
+        """
         return self._native.grad_norm()
 
     @property
     def skipped_steps(self) -> int:
-        """The updates of the whole run that were skipped. It may wait for the device."""
+        """The number of updates skipped in the whole run. Reading it may wait for the GPU."""
         return self._native.skipped_steps()
 
     def autocast(self) -> torch.autocast:
-        """The context for the forward pass and the loss."""
+        """Returns the context manager in which to run the forward pass and compute the loss."""
         if torch.compiler.is_compiling():
             kind = torch.autocast
         else:
@@ -129,10 +150,22 @@ class MixedPrecision(Native):
         return kind(self._device_type, self._dtype)
 
     def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None) -> bool:
-        """Adds a micro-batch to the window, and returns True if that ended it.
+        """Runs the backward pass of one micro-batch, and updates after every `accumulate` calls.
 
-        `loss` is the micro-batch's mean. The update uses the mean of the window's losses, each
-        weighted by its `weight`, such as its number of tokens, over all ranks.
+        The update uses the mean of the micro-batches' losses, over all ranks.
+
+        Args:
+            loss: The micro-batch's mean loss, as a tensor with one element.
+            weight: The micro-batch's weight in that mean, such as its number of tokens. Within an
+                accumulation window, either every rank passes weights or none does.
+
+        Returns:
+            True if this call ended an accumulation window, even if the update was skipped.
+
+        Raises:
+            ValueError: If `loss` is not a scalar that requires grad, or `weight` is negative.
+            RuntimeError: If 50 updates in a row were skipped, or an update that could not be
+                skipped has corrupted the weights.
         """
         if torch.compiler.is_compiling():
             return bool(self._uncompiled(self.backward, loss, weight=weight))
@@ -147,7 +180,11 @@ class MixedPrecision(Native):
             raise
 
     def flush(self) -> bool:
-        """Ends the window early. Returns False if it was empty."""
+        """Ends the accumulation window early, and updates with the gradients gathered so far.
+
+        Returns:
+            False if there were no accumulated gradients, so that nothing was done.
+        """
         return bool(self._uncompiled(self._native.flush))
 
 

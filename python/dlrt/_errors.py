@@ -5,7 +5,14 @@ class CheckpointError(RuntimeError):
 
 
 class Preempted(SystemExit):
-    """The run has saved and must stop. Uncaught, it ends the process with code 75."""
+    """Raised when the run has saved its state and must stop.
+
+    It is a `SystemExit`. If it is not caught, the process exits with code 75, which tells a
+    supervisor to start the job again.
+
+    Args:
+        message: Why the run stopped.
+    """
 
     __module__ = "dlrt"
 

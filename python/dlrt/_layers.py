@@ -17,7 +17,21 @@ _LOWER = (torch.float16, torch.bfloat16)
 
 
 def keep_fp32(module: _Module) -> _Module:
-    """Makes `module` compute in fp32 under autocast, and returns it. Its state keeps its keys."""
+    """Makes a module compute in fp32 under autocast, for a layer that overflows in fp16.
+
+    The module is changed in place, and the keys of its `state_dict()` stay the same. Call this
+    before `torch.compile`.
+
+    Args:
+        module: The module. Its fp16 and bf16 inputs are converted to fp32.
+
+    Returns:
+        The same module.
+
+    Raises:
+        TypeError: If it is not a module, or has no `forward()`, like a `ModuleList`.
+        ValueError: If it has fp16 or bf16 parameters.
+    """
     if not isinstance(module, nn.Module):
         raise TypeError(f"keep_fp32 takes a module, not a {type(module).__name__}")
     if type(module).forward is nn.Module.forward:

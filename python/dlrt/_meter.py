@@ -13,10 +13,19 @@ from dlrt._world import rank_and_size
 
 
 class Meter:
-    """Shows a progress line, and logs where the time goes to `meter.jsonl`, for `dlrt report`.
+    """Shows a progress line, and logs metrics and timings to `meter.jsonl` for `dlrt report`.
 
-    Pass it to the CheckpointManager as `meter=`, with the same directory; or else call `step()`.
-    On any rank but 0 it does nothing.
+    Pass it to the `CheckpointManager` as `meter=`, which then counts the steps and closes it.
+    Without a manager, call `step()` yourself. It does nothing on ranks other than 0.
+
+    Args:
+        directory: The local directory for the log. If it is the manager's directory, the log is
+            mirrored with the checkpoints.
+        loader: The training `dlrt.DataLoader`, from which the meter reads the samples per second
+            and the time spent waiting for data.
+        every_steps: The number of steps in each line of the log. By default a line covers 1% of the
+            job's time so far, and at most 10 seconds.
+        progress: Whether to show the progress line on stderr.
     """
 
     def __init__(
@@ -44,9 +53,15 @@ class Meter:
         self._close = close_with(self, functools.partial(self._native.close, True))
 
     def record(self, /, *, samples: int | None = None, **values: float | torch.Tensor) -> None:
-        """Adds to the means of the log's next line. It does not wait for a device.
+        """Records values, whose means go into the log's next line. It does not wait for the GPU.
 
-        `samples` counts this rank's samples or tokens, in place of the loader's count.
+        Args:
+            samples: The number of samples or tokens that this rank has just processed. It is used
+                instead of the loader's count.
+            **values: Numbers or one-element tensors by name, as in `loss=loss`.
+
+        Raises:
+            ValueError: If a name is reserved by the log, or a tensor is not a scalar.
         """
         if samples is not None:
             self._native.add_samples(as_int("samples", samples))
@@ -57,11 +72,15 @@ class Meter:
                 self._native.record_number(name, as_float(name, value))
 
     def step(self, step: int) -> None:
-        """With no manager: the run has now taken `step` steps, counting those before a restart."""
+        """Reports that a step has finished. Call it only if no manager has this meter.
+
+        Args:
+            step: The number of steps completed, including those before a restart.
+        """
         self._native.step(as_int("step", step))
 
     def close(self) -> None:
-        """Writes the last line. A manager closes its own meter."""
+        """Writes the log's last line. A `CheckpointManager` closes its own meter."""
         self._close()
 
     def __enter__(self) -> "Meter":

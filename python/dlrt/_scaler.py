@@ -36,9 +36,19 @@ def optimizer_ref(optimizer: Optimizer, step: Callable[[], None] | None = None) 
 
 
 class GradScaler(Native):
-    """Dynamic loss scaling, with the methods, numbers and state of `torch.amp.GradScaler`.
+    """Dynamic loss scaling: a drop-in replacement for `torch.amp.GradScaler`.
 
-    The scale lives on the first loss's device, so `device` may be left out.
+    It gives the same numbers as torch's scaler, and each can load the other's `state_dict()`.
+
+    Args:
+        device: Optional, because the scale is kept on the device of the first loss. If it is a CUDA
+            device and CUDA is not available, scaling is disabled with a warning.
+        init_scale: The initial scale.
+        growth_factor: What the scale is multiplied by after `growth_interval` iterations in a row
+            without an overflow.
+        backoff_factor: What the scale is multiplied by after an overflow.
+        growth_interval: The number of iterations without an overflow after which the scale grows.
+        enabled: If False, nothing is scaled and `step()` just calls the optimizer's.
     """
 
     _native: _C.GradScaler
@@ -65,18 +75,43 @@ class GradScaler(Native):
         )
 
     def scale(self, outputs: torch.Tensor | Iterable[Any]) -> Any:
-        """Multiplies a loss, or each of several, by the scale."""
+        """Multiplies a loss by the current scale.
+
+        Args:
+            outputs: A tensor, or an iterable of tensors.
+
+        Returns:
+            The scaled tensor or tensors. A list or a tuple keeps its type.
+        """
         if isinstance(outputs, torch.Tensor):
             return self._native.scale(outputs)
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Divides the optimizer's gradients by the scale, as clipping needs."""
+        """Divides an optimizer's gradients by the scale, in place. Call it before clipping.
+
+        Args:
+            optimizer: The optimizer whose gradients to unscale.
+
+        Raises:
+            RuntimeError: If `unscale_()` or `step()` was already called for this optimizer since
+                the last `update()`.
+        """
         self._native.unscale_(optimizer_ref(optimizer))
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Unscales, unless that is done, and steps, unless a gradient overflowed."""
+        """Unscales the gradients if needed, and steps the optimizer unless one overflowed.
+
+        Args:
+            optimizer: The optimizer to step.
+            *args: Passed to `optimizer.step()`.
+            **kwargs: Passed to `optimizer.step()`. `closure` is not supported while scaling is
+                enabled.
+
+        Returns:
+            What `optimizer.step()` returned, or None if it was not called.
+        """
         if "closure" in kwargs and self.is_enabled():
             raise RuntimeError("a closure cannot be used with loss scaling")
         results = [None]
@@ -86,29 +121,53 @@ class GradScaler(Native):
         return results[-1]
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
-        """Ends an iteration, and adjusts the scale or sets it to `new_scale`."""
+        """Adjusts the scale. Call it once at the end of each iteration.
+
+        Args:
+            new_scale: If given, the scale is set to this value instead.
+        """
         self._native.update(None if new_scale is None else torch.as_tensor(new_scale))
 
     def is_enabled(self) -> bool:
+        """Returns whether loss scaling is on."""
         return self._native.is_enabled()
 
     def get_scale(self) -> float:
+        """Returns the current scale, or 1.0 if scaling is disabled. It waits for the GPU."""
         return self._native.get_scale()
 
     def get_growth_factor(self) -> float:
+        """Returns what the scale is multiplied by when it grows."""
         return self._native.schedule()[0]
 
     def get_backoff_factor(self) -> float:
+        """Returns what the scale is multiplied by after an overflow."""
         return self._native.schedule()[1]
 
     def get_growth_interval(self) -> int:
+        """Returns the number of iterations without an overflow after which the scale grows."""
         return self._native.schedule()[2]
 
     def set_growth_factor(self, new_factor: float) -> None:
+        """Sets what the scale is multiplied by when it grows.
+
+        Args:
+            new_factor: The new growth factor, which should be above 1.
+        """
         self._native.set_schedule(new_factor, self.get_backoff_factor(), self.get_growth_interval())
 
     def set_backoff_factor(self, new_factor: float) -> None:
+        """Sets what the scale is multiplied by after an overflow.
+
+        Args:
+            new_factor: The new backoff factor, which should be between 0 and 1.
+        """
         self._native.set_schedule(self.get_growth_factor(), new_factor, self.get_growth_interval())
 
     def set_growth_interval(self, new_interval: int) -> None:
+        """Sets the number of iterations without an overflow after which the scale grows.
+
+        Args:
+            new_interval: The new number of iterations.
+        """
         self._native.set_schedule(self.get_growth_factor(), self.get_backoff_factor(), new_interval)

@@ -11,7 +11,13 @@ from dlrt._world import has_peers
 
 
 class Action(enum.Enum):
-    """What a training loop should do at the end of this step."""
+    """What a training loop should do at the end of this step.
+
+    Attributes:
+        CONTINUE: Keep training.
+        SAVE: Save a checkpoint and keep training.
+        STOP: Save a checkpoint and stop.
+    """
 
     CONTINUE = 0
     SAVE = 1
@@ -23,17 +29,39 @@ _ACTIONS = tuple(Action)
 
 @dataclass(frozen=True)
 class Notice:
+    """A warning that the instance or the job is about to end.
+
+    Attributes:
+        kind: The cause: "interruption" (a spot interruption), "rebalance" (a rebalance
+            recommendation), "maintenance" (a scheduled event), "termination" (by Auto Scaling),
+            "signal", or "manual" (`SpotWatcher.trigger()`). A rebalance means save and continue.
+            Every other kind means save and stop.
+        deadline: When the process is expected to end, on the clock of `time.time()`. It is None for
+            a rebalance.
+    """
+
     kind: str
-    """One of interruption, rebalance, maintenance, termination, signal and manual."""
     deadline: float | None
-    """When the process is expected to end, as `time.time()` counts; None for a rebalance."""
 
 
 class SpotWatcher:
-    """Learns that the instance or the job is about to end, from EC2 and from signals.
+    """Watches EC2's metadata service and signals for notice that the job is about to end.
 
-    Every rank of the default process group makes one, and all hear what any hears. For one that a
-    rank uses alone, pass `distributed=False`.
+    Pass it to a `CheckpointManager` as `watcher=`, or call `check()` once per step. In a
+    distributed job every rank creates one, and a notice to any rank reaches them all. It can be
+    used as a context manager, which closes it.
+
+    Args:
+        endpoint: The metadata service, as `http://host[:port]`. The default is
+            `AWS_EC2_METADATA_SERVICE_ENDPOINT`, or else EC2's own address on an EC2 instance.
+            Elsewhere, or if `AWS_EC2_METADATA_DISABLED` is true, only signals are watched.
+        interval: The seconds between polls of the metadata service.
+        signals: The signals that count as a notice to stop. A second Ctrl-C raises
+            `KeyboardInterrupt` as usual.
+        grace: The seconds until the deadline of a notice that has none of its own, such as a
+            signal.
+        distributed: True if every rank creates this watcher, or False if only this rank does. By
+            default it is True after `dlrt.init()`, and otherwise the ranks ask each other.
     """
 
     def __init__(
@@ -54,19 +82,26 @@ class SpotWatcher:
 
     @property
     def notice(self) -> Notice | None:
-        """The first notice to stop; failing that, a rebalance warning; or None."""
+        """The first notice to stop, or else a rebalance recommendation, or else None."""
         fields = self._native.notice()
         return None if fields is None else Notice(*fields)
 
     def check(self) -> Action:
-        """Call once a step. SAVE comes once for a rebalance warning; STOP comes from then on.
+        """Says what to do at the end of this step. Call it once per step, on every rank.
 
-        All ranks get the same answer at the same call.
+        Returns:
+            `SAVE` once after a rebalance recommendation, `STOP` on every call after a notice to
+            stop, and otherwise `CONTINUE`. All ranks get the same answer at the same call.
         """
         return _ACTIONS[self._native.check()]
 
     def on_notice(self, callback: Callable[[Notice], object]) -> None:
-        """Calls back, on the watcher's thread, for the present notice and each later one."""
+        """Registers a function to call for the current notice, if any, and for each later one.
+
+        Args:
+            callback: Called with the `Notice`, on the watcher's own thread. Do not save from it,
+                because the training step may be half done.
+        """
 
         def call(fields: tuple[str, float | None]) -> None:
             callback(Notice(*fields))
@@ -74,15 +109,19 @@ class SpotWatcher:
         self._native.on_notice(call)
 
     def trigger(self) -> None:
-        """Asks for a stop, as a signal would."""
+        """Requests a stop, as a signal would."""
         self._native.trigger()
 
     def exit(self) -> NoReturn:
-        """Waits for all ranks, and raises `Preempted`."""
+        """Waits for all ranks, and then ends the run. Call it after the final save.
+
+        Raises:
+            Preempted: Always. If it is not caught, the process exits with code 75.
+        """
         self._native.exit()
 
     def close(self) -> None:
-        """Stops polling, and puts the signal handlers back."""
+        """Stops polling, and restores the previous signal handlers."""
         self._native.close()
 
     def __enter__(self) -> "SpotWatcher":

@@ -20,7 +20,14 @@ from dlrt._lifetime import close_with
 
 @dataclass(frozen=True)
 class World:
-    """This process's place in a job."""
+    """This process's place in a job, as returned by `init`.
+
+    Attributes:
+        rank: This process's rank, from 0 to `size - 1`.
+        size: The number of ranks in the job.
+        local_rank: This process's rank among those on the same host.
+        device: The device that this rank should train on.
+    """
 
     rank: int
     size: int
@@ -54,11 +61,27 @@ def init(
     timeout: float | datetime.timedelta | None = None,
     deterministic: bool = False,
 ) -> World:
-    """Picks the device, divides the cores among the host's ranks, and makes the default group.
+    """Picks the device, divides the CPU cores among the ranks, and creates the process group.
 
-    A group that exists is adopted. With no launcher, one is made only if `backend` is given.
-    `timeout` is how long to wait for the other ranks, here and later. `deterministic` sets all
-    that repeatable kernels and reductions need on a GPU.
+    It works in a single process, and under torchrun, srun, mpirun and horovodrun. If the default
+    process group already exists, it is used as it is.
+
+    Args:
+        backend: "nccl" or "gloo". The default is NCCL if there is a GPU, and otherwise Gloo.
+            Without a launcher, a process group is created only if this is given.
+        timeout: How long to wait for the other ranks, in seconds or as a `timedelta`. It applies
+            here, in dlrt's later calls and in collectives. The default is `DLRT_TIMEOUT`, or else
+            600 seconds, with torch's own default for collectives.
+        deterministic: Whether to turn on every setting that reproducible GPU kernels and reductions
+            need.
+
+    Returns:
+        This process's rank, the number of ranks, and the device.
+
+    Raises:
+        RuntimeError: If a rank does not join in time, or the ranks' settings would make the job
+            hang.
+        ValueError: If an option is invalid, or the existing group does not use `backend`.
     """
     global _has_run_init
     if isinstance(timeout, datetime.timedelta):

@@ -21,10 +21,17 @@ __all__ = ["SpotCallback"]
 
 
 class SpotCallback(Callback):
-    """After a notice, saves at a step that all ranks agree on, and raises `dlrt.Preempted`.
+    """A Lightning callback that saves and stops on a preemption notice, and resumes on restart.
 
-    It also saves at the end of each epoch and `every_steps`, in `directory` or else the trainer's
-    `default_root_dir`, and `fit` goes on from there. Other arguments are for `dlrt.SpotWatcher`.
+    After a notice, it saves at a step that all ranks agree on, and raises `dlrt.Preempted`. It also
+    saves at the end of each epoch. It keeps one checkpoint, from which `Trainer.fit()` resumes
+    automatically.
+
+    Args:
+        directory: Where to keep the checkpoint. It should outlive the instance, as on EFS. The
+            default is the trainer's `default_root_dir`.
+        every_steps: If given, also saves every this many optimizer steps.
+        **watcher_options: Passed to `dlrt.SpotWatcher`.
     """
 
     def __init__(

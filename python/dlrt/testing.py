@@ -16,10 +16,16 @@ _ROOT = "/latest/meta-data/"
 
 
 class MetadataServer:
-    """Serves IMDSv2 on a free loopback port, from construction until `close()`.
+    """A fake EC2 metadata service, for testing how a script handles a preemption notice.
 
-    Pass `endpoint` to `SpotWatcher`, or to a child as `AWS_EC2_METADATA_SERVICE_ENDPOINT`.
+    It serves IMDSv2 on a free loopback port until `close()`, and can be used as a context manager.
+    Pass `endpoint` to `SpotWatcher`, or to a child process as `AWS_EC2_METADATA_SERVICE_ENDPOINT`.
     The attributes may be changed while it runs.
+
+    Args:
+        require_token: Whether requests need an IMDSv2 token. False also allows IMDSv1.
+        token_requests: What to do with a request for a token: "answer", "refuse", or "hang", which
+            is what a container sees when the instance's hop limit is 1.
     """
 
     def __init__(
@@ -29,11 +35,11 @@ class MetadataServer:
         token_requests: Literal["answer", "hang", "refuse"] = "answer",
     ) -> None:
         self.require_token = require_token
-        """False also allows IMDSv1."""
+        """Whether requests need an IMDSv2 token."""
         self.token_requests = token_requests
-        """They hang in a container when the hop limit is 1."""
+        """What to do with a request for a token."""
         self.failure: int | None = None
-        """A status, such as 429, to give every request."""
+        """If set, every request gets this HTTP status, such as 429."""
         self.requests: collections.deque[tuple[str, str, int]] = collections.deque(maxlen=10_000)
         """The method, path and status of the latest requests."""
         self._bodies: dict[str, str] = {}
@@ -44,38 +50,60 @@ class MetadataServer:
 
     @property
     def endpoint(self) -> str:
+        """The server's URL, as `http://127.0.0.1:PORT`."""
         return f"http://127.0.0.1:{self._server.server_address[1]}"
 
     def interrupt(self, action: str = "terminate", seconds: float = 120) -> None:
-        """Announces that the instance will terminate, stop or hibernate in `seconds`."""
+        """Posts a spot interruption notice.
+
+        Args:
+            action: What will happen to the instance: "terminate", "stop" or "hibernate".
+            seconds: The time from now until it happens.
+        """
         self.put("spot/instance-action", json.dumps({"action": action, "time": _stamp(seconds)}))
 
     def rebalance(self) -> None:
-        """Warns that an interruption has become likely."""
+        """Posts a rebalance recommendation, which warns that an interruption has become likely."""
         self.put("events/recommendations/rebalance", json.dumps({"noticeTime": _stamp(0)}))
 
     def schedule_maintenance(self, seconds: float, state: str = "active") -> None:
-        """Announces a reboot that starts in `seconds`."""
+        """Posts a scheduled reboot.
+
+        Args:
+            seconds: The time from now until the reboot starts.
+            state: The event's state: "active", "completed" or "canceled".
+        """
         start = formatdate(time.time() + seconds, usegmt=True).split(", ")[1].lstrip("0")
         event = {"Code": "system-reboot", "State": state, "NotBefore": start}
         self.put("events/maintenance/scheduled", json.dumps([event]))
 
     def set_lifecycle_state(self, state: str) -> None:
-        """Sets Auto Scaling's target state, such as InService or Terminated."""
+        """Sets the instance's Auto Scaling target lifecycle state.
+
+        Args:
+            state: The state, such as "InService" or "Terminated".
+        """
         self.put("autoscaling/target-lifecycle-state", state)
 
     def put(self, path: str, body: str) -> None:
-        """Serves `body` at a path under /latest/meta-data/."""
+        """Serves any text at a metadata path.
+
+        Args:
+            path: The path below `/latest/meta-data/`, such as "instance-life-cycle".
+            body: The text of the response.
+        """
         self._bodies[_ROOT + path] = body
 
     def clear(self) -> None:
-        """Withdraws every notice, as a new instance would have none."""
+        """Removes every notice and everything given to `put`, as on a new instance."""
         self._bodies.clear()
 
     def revoke_tokens(self) -> None:
+        """Makes every token issued so far invalid."""
         self._tokens.clear()
 
     def close(self) -> None:
+        """Stops the server and frees its port."""
         self._closed.set()
         self._server.shutdown()
         self._server.server_close()

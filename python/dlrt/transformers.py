@@ -19,10 +19,14 @@ __all__ = ["SpotCallback"]
 
 
 class SpotCallback(TrainerCallback):
-    """After a notice, saves at a step that all ranks agree on, and raises `dlrt.Preempted`.
+    """A Trainer callback that saves and stops on a preemption notice, and resumes on restart.
 
-    Pass it in the Trainer's `callbacks`. `train()` then goes on from the newest whole checkpoint
-    in `output_dir`. The arguments are for `dlrt.SpotWatcher`.
+    After a notice, it saves at a step that all ranks agree on, and raises `dlrt.Preempted`. Pass it
+    in `Trainer(callbacks=[...])`, not to `add_callback()`. `train()` then resumes from the newest
+    complete checkpoint in `output_dir`, which should outlive the instance.
+
+    Args:
+        **watcher_options: Passed to `dlrt.SpotWatcher`.
     """
 
     def __init__(self, **watcher_options: Any) -> None:

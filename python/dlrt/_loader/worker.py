@@ -25,8 +25,17 @@ _MAX_TRACEBACK = 30_000  # Characters; it must fit the shared memory that a work
 
 
 def shield_worker(worker_id: int = 0) -> None:
-    """A `worker_init_fn` for torch's DataLoader. The worker lives through a signal to the whole
-    process group, so that the trainer can still save, and dies with the trainer."""
+    """A `worker_init_fn` that keeps the workers of torch's DataLoader alive during a final save.
+
+    Without it, a signal to the whole process group kills the workers, and the loader raises before
+    the training process can save. The worker still exits when that process does.
+
+    Args:
+        worker_id: The worker's number, which torch passes. It is not used.
+
+    Raises:
+        RuntimeError: If it is not called in a worker process.
+    """
     parent = multiprocessing.parent_process()
     if parent is None or parent.pid is None:
         raise RuntimeError(

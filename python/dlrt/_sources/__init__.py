@@ -50,7 +50,15 @@ class Source(torch.utils.data.Dataset[Any]):
 
 
 class Tensors(Source):
-    """Sample `i` is row `i` of each tensor or NumPy array. Contiguous ones are not copied."""
+    """A dataset of tensors in memory, like `TensorDataset`: sample `i` is row `i` of each.
+
+    Args:
+        *tensors: CPU tensors or NumPy arrays with the same number of rows. Contiguous ones are not
+            copied.
+
+    Attributes:
+        tensors: The tensors, as a tuple.
+    """
 
     def __init__(self, *tensors: Any) -> None:
         native = self._native = _C.Tensors([_as_tensor(tensor) for tensor in tensors])
@@ -73,9 +81,19 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 
 class Tokens(Source):
-    """Memory-mapped token files. A sample is `length` tokens, and the same moved on by one.
+    """A dataset of memory-mapped token files, for language modelling.
 
-    `paths` is a file, a pattern or a list of them. A `.bin` file needs its `dtype`.
+    A sample is `(inputs, targets)`: `length` tokens, and the same tokens shifted by one, both as
+    int64. Samples follow one another, and none crosses from one file into the next.
+
+    Args:
+        paths: A file, a folder, a glob, a range such as "train-{000..127}.bin", or a list of those.
+        length: The number of tokens in a sample.
+        dtype: The integer type of the tokens, as a torch or NumPy dtype or a name such as "uint16".
+            It is required unless the files are `.npy` or have llm.c's header.
+
+    Attributes:
+        paths: The files that were found.
     """
 
     def __init__(

@@ -33,7 +33,27 @@ def _several(name: str, value: Any, count: int) -> list[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class ImageTransform:
-    """From a picture of any size to a tensor of one size. Make one with `train` or `eval`."""
+    """Turns an image of any size into a tensor of a fixed size. Create one with `train` or `eval`.
+
+    Args:
+        size: The size of the output, as one number or `(height, width)`.
+        resize: If given, the shorter side is resized to this and the centre is cropped, as in
+            `eval`. If None, the crop and the flip are random, as in `train`.
+        scale: The range of the random crop's area, as a fraction of the image's area.
+        ratio: The range of the random crop's aspect ratio (width / height).
+        flip: The probability of a horizontal flip.
+        interpolation: "bilinear" or "bicubic", or torchvision's `InterpolationMode` for either.
+            Both are antialiased.
+        mean: The mean to subtract from pixels in [0, 1], as one number or one per channel. The
+            default is ImageNet's.
+        std: The standard deviation to divide by, in the same form as `mean`.
+        normalize: Where to convert to float and normalize. "host" does it on the CPU. "device"
+            copies uint8 to the loader's device and does it there. "none" gives uint8.
+        channels_last: Whether batches use the channels-last memory format.
+        exif_orientation: Whether to rotate a JPEG upright according to its EXIF data.
+        reduced_decode: Whether to decode a large JPEG at 1/2, 1/4 or 1/8 of its size when that
+            leaves enough pixels. This is faster, but gives slightly different pixels.
+    """
 
     size: int | Sequence[int]
     _: dataclasses.KW_ONLY
@@ -51,14 +71,32 @@ class ImageTransform:
 
     @classmethod
     def train(cls, size: int | Sequence[int], **options: Any) -> "ImageTransform":
-        """torchvision's RandomResizedCrop, RandomHorizontalFlip, ToTensor and Normalize."""
+        """Like torchvision's RandomResizedCrop, RandomHorizontalFlip, ToTensor and Normalize.
+
+        Args:
+            size: The size of the output, as one number or `(height, width)`.
+            **options: Any other argument of `ImageTransform`, except `resize`.
+
+        Returns:
+            A random transform for training.
+        """
         return cls(size, resize=None, **options)
 
     @classmethod
     def eval(
         cls, size: int | Sequence[int], resize: int | None = None, **options: Any
     ) -> "ImageTransform":
-        """Resize, CenterCrop, ToTensor and Normalize. `resize` is by default 256 for 224."""
+        """Like torchvision's Resize, CenterCrop, ToTensor and Normalize.
+
+        Args:
+            size: The size of the output, as one number or `(height, width)`.
+            resize: The length that the shorter side is resized to before cropping. The default is
+                `size / 0.875`, which is 256 for 224.
+            **options: Any other argument of `ImageTransform`, except `scale`, `ratio` and `flip`.
+
+        Returns:
+            A deterministic transform for evaluation.
+        """
         if random := options.keys() & {"scale", "ratio", "flip"}:
             raise TypeError(f"{min(random)} is an option of ImageTransform.train, not of eval")
         if resize is None:
@@ -106,10 +144,12 @@ class _Images(Source):
 
     @property
     def transform(self) -> ImageTransform | None:
+        """The transform that was given, or None."""
         return self._transform
 
     @functools.cached_property
     def targets(self) -> list[int]:
+        """The label of each sample."""
         return list(map(self._native.label, range(len(self))))
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
@@ -130,7 +170,25 @@ class _Images(Source):
 
 
 class ImageFolder(_Images):
-    """Image files in one folder a class, with torchvision's classes, order and labels."""
+    """A dataset of images in one folder per class, like torchvision's `ImageFolder`.
+
+    It reads JPEG, PNG, WebP and BMP, and has torchvision's classes, order and labels, except that
+    it ignores hidden files and folders. A sample is `(image, label)`.
+
+    Args:
+        root: The folder that contains the class folders.
+        transform: How to crop, resize and normalize. With None, a sample is the whole image as
+            uint8.
+        on_error: What to do with a file that cannot be decoded. "raise" raises an error. "skip"
+            warns, and uses another image in its place.
+        max_pixels: An image with more pixels than this counts as a file that cannot be decoded.
+        allow_empty: Whether a class folder may have no images.
+
+    Attributes:
+        root: The absolute path of the folder.
+        classes: The class names, in the order of their labels.
+        class_to_idx: The label of each class name.
+    """
 
     def __init__(
         self,
@@ -175,8 +233,24 @@ def _read_classes(path: Path) -> list[str]:
 
 
 class ImageShards(_Images):
-    """WebDataset's tar files, read at random. `pattern` is as in "train-{000..127}.tar" or
-    "train-*.tar", a folder, or a list of those."""
+    """A dataset of images in WebDataset tar files, read with random access.
+
+    Each image has a `.cls` file of the same name that holds its label. `dlrt pack` creates such
+    shards from an image folder. A sample is `(image, label)`, and the label is -1 if the shards
+    have no `.cls` files.
+
+    Args:
+        pattern: A file, a folder, a glob such as "train-*.tar", a range such as
+            "train-{000..127}.tar", or a list of those. The files must not be compressed.
+        transform: How to crop, resize and normalize. With None, a sample is the whole image as
+            uint8.
+        on_error: What to do with an image that cannot be decoded. "raise" raises an error. "skip"
+            warns, and uses another image in its place.
+        max_pixels: An image with more pixels than this counts as one that cannot be decoded.
+
+    Attributes:
+        paths: The tar files that were found.
+    """
 
     def __init__(
         self,
@@ -191,7 +265,7 @@ class ImageShards(_Images):
 
     @functools.cached_property
     def classes(self) -> list[str] | None:
-        """The names that `dlrt pack` left beside the shards, if it made them."""
+        """The class names from the `classes.json` beside the first shard, or None without one."""
         path = self.paths[0].with_name(CLASSES_FILE)
         return _read_classes(path) if path.exists() else None
 

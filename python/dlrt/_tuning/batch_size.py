@@ -13,19 +13,40 @@ from dlrt._world import rank_and_size
 
 
 class BatchPlan(NamedTuple):
+    """The result of `find_batch_size`.
+
+    Attributes:
+        batch_size: The size of one micro-batch on one rank.
+        accumulate: The number of micro-batches in each update.
+    """
+
     batch_size: int
-    """For each rank and each micro-batch."""
     accumulate: int
 
 
 def find_batch_size(
     step_fn: Callable[[int], object], *, global_batch_size: int | None = None, limit: int = 65536
 ) -> BatchPlan:
-    """The largest batch size, up to `limit`, for which `step_fn(size)` has enough memory.
+    """Finds the largest batch size that fits in memory.
 
-    `step_fn` takes a whole training step. Models, optimizers, schedulers, scalers, loaders and the
-    random state are left as they were. Given a `global_batch_size`, the result times `accumulate`
-    times the ranks is exactly that. Every rank calls it, with a step that involves no other rank.
+    Models, optimizers, schedulers, scalers, loaders and the global random state are restored after
+    each trial. Every rank must call it, before wrapping the model in DDP, and all get the same
+    result.
+
+    Args:
+        step_fn: Runs one whole training step with the batch size that it is given. It must not
+            communicate with other ranks.
+        global_batch_size: If given, the result is chosen so that `batch_size` times `accumulate`
+            times the number of ranks equals this exactly.
+        limit: The largest batch size to try. Set it on a CPU, where running out of memory kills the
+            process.
+
+    Returns:
+        A named tuple `(batch_size, accumulate)`. Without `global_batch_size`, `accumulate` is 1.
+
+    Raises:
+        RuntimeError: If even a batch of one runs out of memory.
+        ValueError: If `global_batch_size` is not a multiple of the number of ranks.
     """
     ranks = rank_and_size()[1]
     wanted = as_int("global_batch_size", global_batch_size)
