@@ -21,10 +21,17 @@ __all__ = ["SpotCallback"]
 
 
 class SpotCallback(Callback):
-    """After a notice, saves at a step that all ranks agree on, and raises `dlrt.Preempted`.
+    """A Lightning callback that saves and stops on a preemption notice, and resumes on restart.
 
-    It also saves at the end of each epoch and `every_steps`, in `directory` or else the trainer's
-    `default_root_dir`, and `fit` goes on from there. Other arguments are for `dlrt.SpotWatcher`.
+    After a notice, it saves at a step that all ranks agree on, and raises `dlrt.Preempted`. It also
+    saves at the end of each epoch. It keeps one checkpoint, from which `Trainer.fit()` resumes
+    automatically.
+
+    Args:
+        directory: Where to keep the checkpoint. It should outlive the instance, as on EFS. The
+            default is the trainer's `default_root_dir`.
+        every_steps: If given, also saves every this many optimizer steps.
+        **watcher_options: Passed to `dlrt.SpotWatcher`.
     """
 
     def __init__(
@@ -116,7 +123,10 @@ class SpotCallback(Callback):
     def _folder(self, trainer: Trainer) -> Path:
         directory = os.fspath(self._directory or trainer.default_root_dir)
         if "://" in directory:
-            raise ValueError(f"{directory} is a URL. Give SpotCallback a directory, as on EFS.")
+            raise ValueError(
+                f"{directory} is a URL. Give SpotCallback a local or mounted directory, such as "
+                "one on EFS."
+            )
         return Path(directory).expanduser()
 
     def _saved(self, trainer: Trainer) -> dict[int, Path]:

@@ -19,10 +19,14 @@ __all__ = ["SpotCallback"]
 
 
 class SpotCallback(TrainerCallback):
-    """After a notice, saves at a step that all ranks agree on, and raises `dlrt.Preempted`.
+    """A Trainer callback that saves and stops on a preemption notice, and resumes on restart.
 
-    Pass it in the Trainer's `callbacks`. `train()` then goes on from the newest whole checkpoint
-    in `output_dir`. The arguments are for `dlrt.SpotWatcher`.
+    After a notice, it saves at a step that all ranks agree on, and raises `dlrt.Preempted`. Pass it
+    in `Trainer(callbacks=[...])`, not to `add_callback()`. `train()` then resumes from the newest
+    complete checkpoint in `output_dir`, which should outlive the instance.
+
+    Args:
+        **watcher_options: Passed to `dlrt.SpotWatcher`.
     """
 
     def __init__(self, **watcher_options: Any) -> None:
@@ -68,7 +72,7 @@ class SpotCallback(TrainerCallback):
             raise ValueError("a run cannot resume with save_only_model=True. Turn it off.")
         if state.global_step == 0 and not state.is_hyper_param_search and (newest := _newest(args)):
             raise RuntimeError(
-                f"training would start afresh over {newest}. Pass SpotCallback in "
+                f"training would restart from step 0 and overwrite {newest}. Pass SpotCallback in "
                 "Trainer(callbacks=[...]), or choose another output_dir."
             )
         shield_workers_of(others.get("train_dataloader"))
