@@ -1,10 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <span>
-
-#include "support/memory.h"
+#include "support/local_file.h"
 
 namespace dlrt::data {
 
@@ -12,22 +8,18 @@ namespace dlrt::data {
 /// name: they are `std::system_error`s, or `Error`s if the file is not what it should be.
 class InputFile {
  public:
-  explicit InputFile(const std::filesystem::path& path);
-  InputFile(const InputFile&) = delete;
-  InputFile& operator=(const InputFile&) = delete;
-  ~InputFile();
+  explicit InputFile(const Path& path);
 
-  uint64_t size() const { return size_; }
-  int64_t modified_nanoseconds() const { return modified_; }
+  uint64_t size() const { return status_.bytes; }
+  int64_t modified_nanoseconds() const { return status_.modified; }
   /// Fills all of `into`.
   void read(uint64_t offset, std::span<char> into) const;
   /// The whole file, for reading at random. It stays valid after this object has gone.
   Pages map() const;
 
  private:
-  int descriptor_;
-  uint64_t size_ = 0;
-  int64_t modified_ = 0;
+  mutable LocalFile file_;
+  FileStatus status_;
 };
 
 }  // namespace dlrt::data

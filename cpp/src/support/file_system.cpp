@@ -9,111 +9,23 @@
 #include <cstdlib>
 #include <utility>
 
-#include "support/memory.h"
+#include "support/local_file.h"
 #include "support/report.h"
 
 namespace dlrt {
 namespace {
 
-[[noreturn]] void throw_errno(const Path& path, int error = errno) {
-  throw std::system_error(error, std::generic_category(), path.string());
-}
-
-class LocalFile final : public File {
- public:
-  LocalFile(Path path, int flags)
-      : path_(std::move(path)),
-        descriptor_(
-            static_cast<int>(TEMP_FAILURE_RETRY(::open(path_.c_str(), flags | O_CLOEXEC, 0666)))) {
-    if (descriptor_ < 0) throw_errno(path_);
-  }
-  LocalFile(const LocalFile&) = delete;
-  LocalFile& operator=(const LocalFile&) = delete;
-  ~LocalFile() override { ::close(descriptor_); }
-
-  /// A file system without direct I/O refuses the flag, and the file stays cached.
-  void set_access(Access access) {
-    direct_ = access == Access::Direct;
-    fcntl(descriptor_, F_SETFL, direct_ ? O_DIRECT : 0);
-    if (!direct_) posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL);
-  }
-
-  struct stat status() const {
-    struct stat result{};
-    if (fstat(descriptor_, &result) != 0) throw_errno(path_);
-    return result;
-  }
-
-  size_t size() override { return static_cast<size_t>(status().st_size); }
-
-  size_t read(size_t offset, std::span<std::byte> into) override {
-    size_t done = 0;
-    while (done < into.size()) {
-      const ssize_t count = transfer(pread, into.subspan(done), offset + done);
-      done += static_cast<size_t>(count);
-      if (count == 0 || (direct_ && done % block_bytes != 0)) break;
-    }
-    return done;
-  }
-
-  void write(size_t offset, std::span<const std::byte> bytes) override {
-    while (!bytes.empty()) {
-      const ssize_t count = transfer(pwrite, bytes, offset);
-      offset += static_cast<size_t>(count);
-      bytes = bytes.subspan(static_cast<size_t>(count));
-    }
-  }
-
-  void reserve(size_t bytes) override {
-    const auto result = TEMP_FAILURE_RETRY(fallocate(descriptor_, 0, 0, static_cast<off_t>(bytes)));
-    if (result != 0 && errno != EOPNOTSUPP) throw_errno(path_);
-  }
-
-  void truncate(size_t bytes) override {
-    if (TEMP_FAILURE_RETRY(ftruncate(descriptor_, static_cast<off_t>(bytes))) != 0) {
-      throw_errno(path_);
-    }
-  }
-
-  void sync() override {
-    if (TEMP_FAILURE_RETRY(fsync(descriptor_)) != 0) throw_errno(path_);
-  }
-
- private:
-  /// Pinned memory is a driver's, and may be unaligned or mapped in a way that direct I/O refuses.
-  /// The file then goes through the cache.
-  template <class Call, class Byte>
-  ssize_t transfer(Call* call, std::span<Byte> bytes, size_t offset) {
-    const auto attempt = [&] {
-      return TEMP_FAILURE_RETRY(
-          call(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset)));
-    };
-    ssize_t count = attempt();
-    if (count < 0 && direct_ && (errno == EINVAL || errno == EFAULT)) {
-      fcntl(descriptor_, F_SETFL, 0);
-      count = attempt();
-    }
-    if (count < 0) throw_errno(path_);
-    return count;
-  }
-
-  Path path_;
-  int descriptor_;
-  bool direct_ = false;
-};
-
 class LocalFileSystem final : public FileSystem {
  public:
   std::unique_ptr<File> create(const Path& path, Access access) override {
-    auto file = std::make_unique<LocalFile>(path, O_WRONLY | O_CREAT | O_EXCL);
+    auto file = std::make_unique<LocalFile>(path, LocalFile::Mode::Create);
     file->set_access(access);
     return file;
   }
 
   std::unique_ptr<File> open(const Path& path, Access access) override {
-    // Without O_NONBLOCK, opening a pipe that poses as a file would hang.
-    auto file = std::make_unique<LocalFile>(path, O_RDONLY | O_NONBLOCK);
-    if (!S_ISREG(file->status().st_mode)) throw_errno(path, ENOENT);
+    auto file = std::make_unique<LocalFile>(path, LocalFile::Mode::Read);
+    if (!file->status()) throw_errno(path, ENOENT);
     file->set_access(access);
     return file;
   }
@@ -123,9 +35,7 @@ class LocalFileSystem final : public FileSystem {
   std::optional<FileStatus> status(const Path& path) override {
     struct stat found{};
     if (stat(path.c_str(), &found) != 0 && errno != ENOENT && errno != ENOTDIR) throw_errno(path);
-    if (!S_ISREG(found.st_mode)) return std::nullopt;
-    return FileStatus{static_cast<size_t>(found.st_size),
-                      found.st_mtim.tv_sec * 1'000'000'000 + found.st_mtim.tv_nsec};
+    return status_of(found);
   }
 
   std::vector<DirectoryEntry> list(const Path& directory) override {
@@ -145,7 +55,9 @@ class LocalFileSystem final : public FileSystem {
     if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) throw_errno(path);
   }
 
-  void sync_directory(const Path& path) override { LocalFile(path, O_RDONLY | O_DIRECTORY).sync(); }
+  void sync_directory(const Path& path) override {
+    LocalFile(path, LocalFile::Mode::Directory).sync();
+  }
 
   void rename(const Path& from, const Path& to) override {
     if (std::rename(from.c_str(), to.c_str()) != 0) throw_errno(to);
