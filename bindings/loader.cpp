@@ -2,11 +2,38 @@
 
 #include "bindings.h"
 #include "data/channel.h"
-#include "data/progress.h"
+#include "data/iteration.h"
 #include "data/worker_signals.h"
 
 namespace dlrt::bindings {
 namespace {
+
+/// An `Iteration` over a reader whose methods are Python's.
+struct PythonIteration final : BatchReader {
+  using Fields = std::optional<std::tuple<int64_t, int64_t, Batch, bool>>;
+
+  PythonIteration(Progress& progress, BatchTransfer& transfer, py::handle reader)
+      : seek_to(reader.attr("seek").cast<decltype(seek_to)>()),
+        read_next(reader.attr("read").cast<decltype(read_next)>()),
+        take(reader.attr("deliver").cast<decltype(take)>()),
+        iteration(progress, transfer, *this) {}
+
+  void seek(const Cursor& cursor) override { seek_to(cursor); }
+  std::optional<Item> read() override { return item_of(read_next(false)); }
+  std::optional<Item> try_read() override { return item_of(read_next(true)); }
+  void deliver(Batch tensors) override { take(std::move(tensors)); }
+
+  static std::optional<Item> item_of(Fields fields) {
+    if (!fields) return std::nullopt;
+    auto& [position, samples, tensors, is_batch] = *fields;
+    return Item{position, samples, std::move(tensors), is_batch};
+  }
+
+  std::function<void(Cursor)> seek_to;
+  std::function<Fields(bool is_ahead)> read_next;
+  std::function<void(Batch)> take;
+  Iteration iteration;
+};
 
 void bind_order(py::module_& module) {
   py::class_<LoaderOptions>(module, "LoaderOptions")
@@ -73,16 +100,7 @@ void bind_order(py::module_& module) {
             Stream{std::move(save), std::move(load), std::move(mismatches)});
       }))
       .def("start", [](Progress& self) { return run([&] { return self.start(); }); })
-      .def("next",
-           [](Progress& self, int64_t iteration) {
-             // Only the end of an epoch reaches a manager, whose lock is never taken under the GIL.
-             return self.is_at_end() ? run([&] { return self.next(iteration); })
-                                     : self.next(iteration);
-           })
-      .def("advance", &Progress::advance)
-      .def("end_epoch", [](Progress& self) { run([&] { self.end_epoch(); }); })
       .def("upcoming", &Progress::upcoming)
-      .def("jumps", &Progress::jumps)
       .def("epoch", [](const Progress& self) { return self.cursor().epoch; })
       .def("position", [](const Progress& self) { return self.cursor().position; })
       .def("set_epoch", &Progress::set_epoch)
@@ -91,16 +109,13 @@ void bind_order(py::module_& module) {
 }
 
 void bind_transport(py::module_& module) {
-  const py::class_<DeviceFeed::Upload> upload(module, "Upload");
   py::class_<BatchTransfer, std::shared_ptr<BatchTransfer>>(module, "BatchTransfer")
       .def(py::init<const LoaderOptions&>())
       .def("connect", running(&BatchTransfer::connect))
-      .def("feeds", &BatchTransfer::feeds)
       .def("pins", &BatchTransfer::pins)
-      .def("send", running(&BatchTransfer::send))
-      .def("receive",
-           [](BatchTransfer& self, DeviceFeed::Upload& sent) {
-             return run([&] { return self.receive(std::move(sent)); });
+      .def("move",
+           [](BatchTransfer& self, const Batch& host) {
+             return run([&] { return self.receive(self.send(host)); });
            })
       .def("read", [](BatchTransfer& self, const data::Source& source,
                       const std::vector<int64_t>& indices, const Order& order, int64_t begin) {
@@ -117,6 +132,13 @@ void bind_transport(py::module_& module) {
         const py::gil_scoped_release release;
         return self.read(source, samples);
       });
+
+  py::class_<PythonIteration>(module, "Iteration")
+      .def(py::init<Progress&, BatchTransfer&, py::handle>(), py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>())
+      .def("next", [](PythonIteration& self,
+                      int64_t token) { return run([&] { return self.iteration.next(token); }); })
+      .def("interrupt", [](PythonIteration& self) { self.iteration.interrupt(); });
 
   py::class_<Sender>(module, "Sender")
       .def(py::init<int>())

@@ -1,13 +1,12 @@
 #include "dlrt/loader.h"
 
-#include "data/batch_transfer.h"
+#include "data/iteration.h"
 #include "data/prefetcher.h"
-#include "data/progress.h"
 #include "support/report.h"
 
 namespace dlrt {
 
-struct DataLoader::Impl {
+struct DataLoader::Impl final : BatchReader {
   Impl(std::shared_ptr<const data::Source> given, const LoaderOptions& chosen)
       : source(std::move(given)),
         options(validated(chosen)),
@@ -35,22 +34,23 @@ struct DataLoader::Impl {
     return transfer.read(*source, order.range(share.begin, share.count));
   }
 
-  /// The batch at `at`. For an accelerator, the one after it is sent on its way too.
-  DeviceFeed::Upload fetch(const Cursor& at) {
-    auto sent = std::exchange(ahead, std::nullopt);
-    if (!sent || sent->first != at) sent.emplace(at, transfer.send(prefetcher.get(at)));
-    if (transfer.feeds()) {
-      if (auto host = prefetcher.try_get(after(at))) {
-        ahead.emplace(after(at), transfer.send(*std::move(host)));
-      }
-    }
-    return std::move(sent->second);
+  void seek(const Cursor& to) override { unread = to; }
+  std::optional<Item> read() override {
+    return take([&] { return std::optional(prefetcher.get(unread)); });
   }
-
-  Batch finished(DeviceFeed::Upload upload) {
-    Batch batch = transfer.receive(std::move(upload));
-    source->finish(batch);
-    return batch;
+  std::optional<Item> try_read() override {
+    return take([&] { return prefetcher.try_get(unread); });
+  }
+  std::optional<Item> take(const auto& get) {
+    const std::optional<Slice> share = slice(unread);
+    std::optional<Batch> batch = share ? get() : std::nullopt;
+    if (!share || !batch) return std::nullopt;
+    unread.position = share->next;
+    return Item{share->next, share->count, *std::move(batch)};
+  }
+  void deliver(Batch tensors) override {
+    source->finish(tensors);
+    delivered = std::move(tensors);
   }
 
   const std::shared_ptr<const data::Source> source;
@@ -60,7 +60,9 @@ struct DataLoader::Impl {
   std::mutex mutex;  ///< Keeps the cursor still while a batch is being fetched.
   Progress progress;
   BatchTransfer transfer;
-  std::optional<std::pair<Cursor, DeviceFeed::Upload>> ahead;
+  Cursor unread;
+  Batch delivered;
+  Iteration iteration{progress, transfer, *this};
   Prefetcher prefetcher;  // Last, since its threads use the rest.
 };
 
@@ -78,21 +80,8 @@ int64_t DataLoader::start() {
 
 std::optional<Batch> DataLoader::next(int64_t iteration) {
   std::unique_lock lock(impl_->mutex);
-  const std::optional<Cursor> cursor = impl_->progress.next(iteration, &lock);
-  if (!cursor) return std::nullopt;
-  const std::optional<Slice> slice = impl_->slice(*cursor);
-  if (!slice) {
-    impl_->progress.end_epoch(&lock);
-    return std::nullopt;
-  }
-  const auto began = std::chrono::steady_clock::now();
-  impl_->transfer.connect();
-  DeviceFeed::Upload upload = impl_->fetch(*cursor);
-  // What follows may wait for the device, which is no wait for data.
-  const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
-  Batch batch = impl_->finished(std::move(upload));
-  impl_->progress.advance(slice->next, slice->count, waited.count());
-  return batch;
+  if (!impl_->iteration.next(iteration, &lock)) return std::nullopt;
+  return std::move(impl_->delivered);
 }
 
 Batch DataLoader::peek() {
@@ -100,7 +89,8 @@ Batch DataLoader::peek() {
   if (size() == 0) fail("the loader has no batch: its dataset has {} samples", impl_->length);
   impl_->transfer.connect();
   const Cursor at = impl_->settled(impl_->progress.upcoming());
-  return impl_->finished(impl_->transfer.send(impl_->make(at)));
+  impl_->deliver(impl_->transfer.receive(impl_->transfer.send(impl_->make(at))));
+  return std::move(impl_->delivered);
 }
 
 int64_t DataLoader::size() const {

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, default_collate, default_convert
 from dlrt import _C
 from dlrt._checks import as_float, as_int
 from dlrt._loader.default_seed import default_seed
-from dlrt._loader.pipeline import Pipeline
+from dlrt._loader.pipeline import Pipeline, Plan
 from dlrt._loader.plans import OwnOrder, SamplerOrder
 from dlrt._loader.protocols import WorkerConfig
 from dlrt._loader.readers import native_source
@@ -24,21 +24,54 @@ from dlrt._state.adapter import Native
 
 @dataclass(frozen=True)
 class LoaderStats:
-    """Totals over a loader's iterations. The time between iterations does not count."""
+    """Totals over a loader's iterations. The time between iterations does not count.
+
+    Attributes:
+        samples: How many samples this rank has been given.
+        seconds: How long the iterations took, with the loop's own work.
+        samples_per_second: The one divided by the other.
+        wait_share: The fraction of that time, from 0 to 1, that the loop spent waiting for data.
+    """
 
     samples: int
     seconds: float
     samples_per_second: float
     wait_share: float
-    """The share of the time, from 0 to 1, that the loop spent waiting for data."""
 
 
 class DataLoader(Native):
     """torch's DataLoader, with batches that depend only on the seed, the epoch and the position.
 
     The workers are C++ threads for a source in `dlrt.data`, and processes for any other dataset.
-    It shards over the default process group: `batch_size` is for each rank, and in its place
-    `global_batch_size` is for all together.
+    It shards the dataset over the default process group. Put it in a `CheckpointManager`'s state,
+    and a resume continues with the next batch.
+
+    Args:
+        dataset: A map-style dataset, an `IterableDataset`, or a source from `dlrt.data`.
+        batch_size: Samples in each rank's batch. With None, samples are not batched.
+        shuffle: Whether each epoch has a new random order.
+        sampler: Gives the indices, in place of the loader's own order.
+        batch_sampler: Gives a list of indices for each batch.
+        num_workers: How many threads or processes read ahead. With 0, the loop's thread reads.
+        collate_fn: Makes a batch from a list of samples. The default is torch's.
+        pin_memory: Pins batches that stay on the CPU. It is not needed with `device`.
+        drop_last: Whether to leave out an epoch's last batch if it is not full.
+        timeout: Seconds to wait for a worker process before raising an error. 0 means no limit.
+        worker_init_fn: Called with the worker's number when each worker process starts.
+        multiprocessing_context: How worker processes start, such as "spawn". The default is "fork".
+        generator: The generator that the default `seed` is derived from, in place of torch's own.
+        prefetch_factor: How many batches each worker reads ahead. The default is 2.
+        persistent_workers: Whether worker processes are kept from one epoch to the next.
+        pin_memory_device: Ignored, as in torch.
+        in_order: Ignored. Batches always come in order, since an exact resume depends on it.
+        seed: Decides the order and each sample's random numbers. The default follows torch's seed.
+        device: Where batches are delivered. The copy to a GPU overlaps with computation.
+        pad: Whether to repeat samples from the start of the epoch so that all ranks get equally
+            many. If False, each sample is given exactly once.
+        rank: This process's shard. The default is its rank in the default process group.
+        world_size: The number of shards. The default is the size of that group.
+        global_batch_size: In place of `batch_size`, the samples in all ranks' batches together.
+            The global batches then stay the same on any number of ranks.
     """
 
     _native: _C.DataLoader | _C.Progress
@@ -70,12 +103,11 @@ class DataLoader(Native):
         world_size: int | None = None,
         global_batch_size: int | None = None,
     ) -> None:
-        del in_order  # Batches always come in order, which a resume depends on.
-        del pin_memory_device  # As in torch, the current accelerator is the one.
+        del in_order, pin_memory_device
         _check_order(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last)
         if global_batch_size is not None and (batch_size != 1 or batch_sampler is not None):
             raise ValueError(
-                "global_batch_size makes the batches: leave out batch_size, batch_sampler"
+                "global_batch_size cannot be combined with batch_size or batch_sampler"
             )
         order = batch_sampler if batch_sampler is not None else sampler
         share = place(
@@ -128,7 +160,7 @@ class DataLoader(Native):
         ):
             self._native = self._reader = _C.DataLoader(source, options)
             return
-        plan: OwnOrder | SamplerOrder | Streams
+        plan: Plan
         if isinstance(dataset, IterableDataset):
             is_unchecked = share.is_on_every_rank and share.size == 1
             plan = Streams(config, bool(persistent_workers and num_workers), is_unchecked)
@@ -153,6 +185,7 @@ class DataLoader(Native):
 
     @property
     def epoch(self) -> int:
+        """The current epoch, counted from 0. It advances when an iteration reaches its end."""
         return self._native.epoch()
 
     @property
@@ -161,7 +194,11 @@ class DataLoader(Native):
         return self._native.position()
 
     def set_epoch(self, epoch: int) -> None:
-        """Goes to the start of an epoch, unless a restore has just put the loader inside it."""
+        """Goes to the start of an epoch, unless a restore has just put the loader inside it.
+
+        Args:
+            epoch: The epoch that the next iteration gives.
+        """
         self._native.set_epoch(as_int("epoch", epoch))
 
     def peek(self) -> Any:
@@ -169,7 +206,11 @@ class DataLoader(Native):
         return self._reader.peek()
 
     def stats(self, *, reset: bool = False) -> LoaderStats:
-        """Since the loader was made, or since the last call with `reset`."""
+        """Returns the throughput since the loader was made or last reset.
+
+        Args:
+            reset: Whether to start counting again.
+        """
         now = self._native.stats(reset)
         return LoaderStats(now.samples, now.seconds, now.samples_per_second(), now.wait_share())
 
@@ -185,17 +226,15 @@ def _check_order(
     has_sampler = sampler is not None or batch_sampler is not None
     if isinstance(dataset, IterableDataset):
         if shuffle or has_sampler:
-            raise ValueError("an IterableDataset has its own order: leave out shuffle and samplers")
+            raise ValueError("an IterableDataset cannot be combined with shuffle or a sampler")
     elif not hasattr(dataset, "__getitem__") or not (has_sampler or hasattr(dataset, "__len__")):
         raise TypeError(
-            f"a {type(dataset).__name__} is no dataset. Give it __getitem__ and __len__, or make "
-            "it an IterableDataset."
+            f"a {type(dataset).__name__} is not a dataset. Give it __getitem__ and __len__, or "
+            "make it an IterableDataset."
         )
     if shuffle and has_sampler:
-        raise ValueError("a sampler decides the order: leave out shuffle")
+        raise ValueError("shuffle cannot be combined with a sampler, which decides the order")
     if batch_sampler is not None and (batch_size != 1 or sampler is not None or drop_last):
-        raise ValueError(
-            "batch_sampler makes the batches: leave out batch_size, sampler, drop_last"
-        )
+        raise ValueError("batch_sampler cannot be combined with batch_size, sampler or drop_last")
     if batch_size is None and drop_last:
-        raise ValueError("batch_size=None makes no batches: leave out drop_last")
+        raise ValueError("drop_last cannot be combined with batch_size=None")

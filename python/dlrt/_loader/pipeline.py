@@ -1,6 +1,6 @@
-"""From a plan, through its workers and to the device, one iteration at a time."""
+"""Gives C++'s `Iteration` the batches that a plan and its workers make."""
 
-import time
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +16,87 @@ from dlrt._loader.readers import NativeReader
 from dlrt._loader.streams import Streams
 from dlrt._loader.worker import reader_for
 
+Plan = OwnOrder | SamplerOrder | Streams
+
+
+class _Tensors:
+    """Takes the tensors out of a batch for their way to the device, and puts them back."""
+
+    def __init__(
+        self, config: WorkerConfig, source: _C.Source | None, transfer: _C.BatchTransfer
+    ) -> None:
+        self._device, self._source, self._transfer = config.options.device, source, transfer
+        self._method = "pin_memory" if self._device.type == "cpu" else "to"
+
+    def _moves(self) -> bool:
+        return self._method == "to" or self._transfer.pins()
+
+    def of(self, batch: Any) -> list[torch.Tensor]:
+        tensors: list[torch.Tensor] = []
+
+        def collect(tensor: torch.Tensor) -> torch.Tensor:
+            tensors.append(tensor)
+            return tensor  # A mapping's copy may share its content, so this walk must change none.
+
+        if self._moves():
+            serialization.rebuild(batch, collect, self._method, lambda item: item)
+        return tensors
+
+    def _move(self, item: Any) -> Any:
+        return item.to(self._device) if self._method == "to" else item.pin_memory()
+
+    def put_back(self, batch: Any, moved: list[torch.Tensor]) -> Any:
+        if self._moves():
+            arrived = iter(moved)
+            batch = serialization.rebuild(batch, lambda _: next(arrived), self._method, self._move)
+        return batch if self._source is None else self._source.finish(batch)
+
+
+class _Reader:
+    """The `BatchReader` of one iteration."""
+
+    def __init__(self, pipeline: "Pipeline", plan: Plan, tensors: _Tensors) -> None:
+        self._pipeline, self._plan, self._tensors = pipeline, plan, tensors
+        self._steps: Iterator[Step] = iter(())
+        self._undelivered: collections.deque[Step] = collections.deque()
+        self._failure: Exception | None = None
+        self.pool: Pool | None = None
+        self.delivered: list[Any] = []
+
+    def seek(self, cursor: _C.Cursor) -> None:
+        self._undelivered.clear()
+        self._failure = None
+        self.pool = self._pipeline.idle_pool(cursor)
+        self._steps = self._plan.steps(cursor, self.pool)
+
+    def read(self, is_ahead: bool) -> tuple[int, int, list[torch.Tensor], bool] | None:
+        try:
+            if self._failure is not None:
+                raise self._failure
+            if (step := next(self._steps, None)) is None:
+                return None
+            tensors = self._tensors.of(step.batch)
+        except BaseException as error:
+            if is_ahead and isinstance(error, Exception):
+                self._failure = error  # It comes with its own batch.
+                return None
+            self._pipeline.close(self.pool)  # Its workers may be dead, or stuck.
+            raise
+        self._undelivered.append(step)
+        return step.position, step.samples, tensors, step.has_batch
+
+    def deliver(self, moved: list[torch.Tensor]) -> None:
+        step = self._undelivered.popleft()
+        if step.has_batch:
+            self.delivered.append(self._tensors.put_back(step.batch, moved))
+        self._plan.commit(step)
+
 
 class Pipeline:
     def __init__(
         self,
         config: WorkerConfig,
-        plan: OwnOrder | SamplerOrder | Streams,
+        plan: Plan,
         source: _C.Source | None,
         context: Any,
         timeout: float,
@@ -31,7 +106,7 @@ class Pipeline:
         self._context, self._timeout = context, timeout
         self._keeps_pool = persistent or config.options.num_workers == 0
         self._transfer = _C.BatchTransfer(config.options)
-        self._method = "pin_memory" if config.options.device.type == "cpu" else "to"
+        self._tensors = _Tensors(config, source, self._transfer)
         self._pool: Pool | None = None
         self._peeks = 0
         self.progress = plan.progress()
@@ -62,48 +137,34 @@ class Pipeline:
             pool.close()
         if step is None:
             raise RuntimeError("the loader has no batch")
-        return self._receive(self._send(step).batch)
+        return self._tensors.put_back(step.batch, self._transfer.move(self._tensors.of(step.batch)))
 
-    def _batches(self, iteration: int) -> Iterator[Any]:
-        moves, pool = None, None
+    def _batches(self, token: int) -> Iterator[Any]:
+        reader = _Reader(self, self._plan, self._tensors)
+        iteration = _C.Iteration(self.progress, self._transfer, reader)
         try:
-            while (cursor := self.progress.next(iteration)) is not None:
-                began = time.perf_counter()
-                try:
-                    if moves != (moves := (self.progress.jumps(), self._peeks)):
-                        pool = self._idle_pool(cursor)
-                        steps = self._sent_ahead(self._plan.steps(cursor, pool))
-                    step = next(steps, None)
-                except BaseException:
-                    self._close(pool)  # Its workers may be dead, or stuck.
-                    raise
-                if step is None:
-                    self.progress.end_epoch()
-                    return
-                waited = time.perf_counter() - began
-                batch = self._receive(step.batch) if step.has_batch else None
-                self._plan.commit(step)
-                if step.has_batch:
-                    self.progress.advance(step.position, step.samples, waited)
-                    yield batch
+            while iteration.next(token):
+                peeks = self._peeks
+                yield reader.delivered.pop()
+                if self._peeks != peeks:
+                    iteration.interrupt()
         finally:
             if not self._keeps_pool:
-                self._close(pool)
+                self.close(reader.pool)
 
-    def _close(self, pool: Pool | None) -> None:
+    def close(self, pool: Pool | None) -> None:
         if pool is self._pool:
             self._pool = None
         if pool is not None:
             pool.close()
 
-    def _idle_pool(self, cursor: _C.Cursor) -> Pool:
-        self._transfer.connect()
+    def idle_pool(self, cursor: _C.Cursor) -> Pool:
         pool, self._pool = self._pool, None
         options = self._config.options
         if pool is not None and self._keeps_pool:
             pool.discard()
         else:
-            self._close(pool)
+            self.close(pool)
             if options.num_workers == 0:
                 pool = self._inline()
             elif self._source is not None:
@@ -121,44 +182,3 @@ class Pipeline:
 
     def _processes(self, cursor: _C.Cursor) -> Pool:
         return Processes(self._config, self._context, self._transfer, cursor, self._timeout)
-
-    def _moves(self) -> bool:
-        return self._transfer.pins() or self._method == "to"
-
-    def _sent_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """For an accelerator, each batch is sent before the one ahead of it is handed over."""
-        if not self._transfer.feeds():
-            yield from map(self._send, steps) if self._moves() else steps
-            return
-        waiting: list[Step] = []
-        try:
-            for step in steps:
-                waiting.append(self._send(step))
-                if len(waiting) > 1:
-                    yield waiting.pop(0)
-        except Exception:
-            yield from waiting  # An error comes with its own batch.
-            raise
-        yield from waiting
-
-    def _send(self, step: Step) -> Step:
-        if not self._moves():
-            return step
-        tensors: list[torch.Tensor] = []
-
-        def collect(tensor: torch.Tensor) -> torch.Tensor:
-            tensors.append(tensor)
-            return tensor  # A mapping's copy may share its content, so this walk must change none.
-
-        serialization.rebuild(step.batch, collect, self._method, lambda item: item)
-        return step._replace(batch=(step.batch, self._transfer.send(tensors)))
-
-    def _move(self, item: Any) -> Any:
-        return item.to(self._config.options.device) if self._method == "to" else item.pin_memory()
-
-    def _receive(self, batch: Any) -> Any:
-        if self._moves():
-            host, upload = batch
-            arrived = iter(self._transfer.receive(upload))
-            batch = serialization.rebuild(host, lambda _: next(arrived), self._method, self._move)
-        return batch if self._source is None else self._source.finish(batch)

@@ -250,9 +250,9 @@ def test_stats_count_what_was_handed_over_and_who_waited(dataset):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(sampler=[0], shuffle=True), "leave out shuffle"),
-        (dict(batch_sampler=[[0]], batch_size=2), "leave out batch_size"),
-        (dict(batch_size=None, drop_last=True), "leave out drop_last"),
+        (dict(sampler=[0], shuffle=True), "shuffle cannot be combined"),
+        (dict(batch_sampler=[[0]], batch_size=2), "batch_sampler cannot be combined"),
+        (dict(batch_size=None, drop_last=True), "drop_last cannot be combined"),
         (dict(timeout=-1), "timeout must be"),
         (dict(multiprocessing_context="teleport"), "teleport"),
         (dict(sampler=torch.utils.data.DistributedSampler([0], 2, 0), world_size=2), "each shard"),
@@ -264,7 +264,7 @@ def test_arguments_that_conflict_are_named(options, message):
 
 
 def test_what_is_no_dataset_is_named():
-    with pytest.raises(TypeError, match="a generator is no dataset"):
+    with pytest.raises(TypeError, match="a generator is not a dataset"):
         dlrt.DataLoader(i for i in range(3))
 
 

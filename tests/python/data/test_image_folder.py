@@ -89,7 +89,7 @@ def test_folders_that_are_not_as_expected_are_named(tmp_path):
     os.mkfifo(tmp_path / "b/z.jpg")
     images = ImageFolder(tmp_path, allow_empty=True)
     assert images.targets == [1, 1, 1]
-    for index, message in [(1, "y.jpg: there is no such file"), (2, "z.jpg: it is no ordinary")]:
+    for index, message in [(1, "y.jpg: there is no such file"), (2, "z.jpg: it is not a regular")]:
         with pytest.raises(RuntimeError, match=message):
             images[index]
     with pytest.raises(TypeError, match="torchvision's own ImageFolder"):

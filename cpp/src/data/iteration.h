@@ -1,0 +1,59 @@
+#pragma once
+
+#include "data/batch_transfer.h"
+#include "data/progress.h"
+
+namespace dlrt {
+
+/// Makes an epoch's batches in order, from a native source or from Python's workers.
+class BatchReader {
+ public:
+  struct Item {
+    int64_t position = 0;  ///< The loader's, once this is delivered.
+    int64_t samples = 0;
+    Batch tensors;
+    bool is_batch =
+        true;  ///< If not, it only marks something for the reader, such as a stream's end.
+  };
+
+  virtual ~BatchReader() = default;
+
+  /// Goes on from there, and forgets what it has read and not delivered.
+  virtual void seek(const Cursor& cursor) = 0;
+  /// Nothing at the end of the epoch.
+  virtual std::optional<Item> read() = 0;
+  /// The same ahead of its turn. It may give nothing, and it leaves an item's error for `read`.
+  virtual std::optional<Item> try_read() = 0;
+  /// The oldest item that has been read goes to the loop, with these tensors in place of its own.
+  virtual void deliver(Batch tensors) = 0;
+};
+
+/// Brings a reader's batches to the device and the loop, and keeps `Progress` in step. For an
+/// accelerator, it sends each batch while the one before is in use. For one thread at a time.
+class Iteration {
+ public:
+  Iteration(Progress& progress, BatchTransfer& transfer, BatchReader& reader)
+      : progress_(progress), transfer_(transfer), reader_(reader) {}
+
+  /// Delivers one batch, or returns false at the end of the epoch. `token` is `Progress::start`'s.
+  bool next(int64_t token, Progress::OuterLock outer = nullptr);
+  /// The reader has lost its place, and must be sent there again.
+  void interrupt() { place_.reset(); }
+
+ private:
+  struct Sent {
+    BatchReader::Item item;
+    DeviceFeed::Upload upload;
+  };
+
+  std::optional<Sent> send(std::optional<BatchReader::Item> item);
+
+  Progress& progress_;
+  BatchTransfer& transfer_;
+  BatchReader& reader_;
+  /// The token and the count of jumps for which the reader is where the cursor is.
+  std::optional<std::pair<int64_t, int64_t>> place_;
+  std::optional<Sent> ahead_;
+};
+
+}  // namespace dlrt
