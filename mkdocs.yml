@@ -68,6 +68,7 @@ nav:
       - docs/limits.md
   - How-to:
       - docs/recipes.md
+      - docs/importing.md
       - docs/mirror.md
       - docs/ranks.md
       - docs/gpu.md

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "dlrt/value.h"
+#include "support/optimizer_tree.h"
 
 namespace dlrt::bindings {
 
@@ -28,7 +29,7 @@ void bind_meter(py::module_& module);
 void bind_drill(py::module_& module);
 void bind_tuning(py::module_& module);
 
-/// Between a Value and the form that `dlrt._tree` gives it, where a tuple is `(tag, *items)`.
+/// Between a Value and the form that `dlrt._state.tree` gives it, where a tuple is `(tag, *items)`.
 Value to_value(py::handle object);
 py::object to_python(const Value& value);
 
@@ -91,7 +92,9 @@ struct pybind11::detail::type_caster<dlrt::Value> {
   PYBIND11_TYPE_CASTER(dlrt::Value, const_name("object"));
 
   bool load(handle source, bool /*convert*/) {
-    value = dlrt::bindings::to_value(source);
+    value = isinstance<dlrt::OptimizerTree>(source)
+                ? source.cast<const dlrt::OptimizerTree&>().to_value()
+                : dlrt::bindings::to_value(source);
     return true;
   }
   static handle cast(const dlrt::Value& source, return_value_policy /*policy*/, handle /*parent*/) {

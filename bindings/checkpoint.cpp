@@ -5,6 +5,18 @@
 #include "dlrt/meter.h"
 
 namespace dlrt::bindings {
+namespace {
+
+/// The library copies it on threads that must not wait for the GIL to do so.
+KeepRule shared_rule(KeepRule rule) {
+  if (!rule) return nullptr;
+  return [shared = std::make_shared<KeepRule>(std::move(rule))](const auto& steps) {
+    if (Py_IsInitialized() == 0) throw Error("Python has shut down");
+    return (*shared)(steps);
+  };
+}
+
+}  // namespace
 
 void bind_checkpoint(py::module_& module) {
   using Count = std::optional<int64_t>;
@@ -17,6 +29,9 @@ void bind_checkpoint(py::module_& module) {
   module.def("maximises",
              [](const std::string& metric) { return mode_for(metric) == Best::Mode::Max; });
 
+  py::class_<ImportedFile>(module, "ImportedFile")
+      .def(py::init<Value, decltype(ImportedFile::read)>());
+
   py::class_<SaveHandle>(module, "SaveHandle")
       .def_property_readonly("path", &SaveHandle::path)
       .def("wait", running(&SaveHandle::wait))
@@ -25,7 +40,7 @@ void bind_checkpoint(py::module_& module) {
   py::class_<CheckpointManager, std::shared_ptr<CheckpointManager>>(module, "CheckpointManager")
       .def(py::init([](const Path& directory, const State& state, Count every_steps,
                        std::optional<double> every_seconds, Count max_steps, Count keep_last,
-                       Count keep_every, std::optional<Best> keep_best,
+                       Count keep_every, std::optional<Best> keep_best, KeepRule keep_rule,
                        std::shared_ptr<StopSignal> watcher, bool overlap, Count staging_bytes,
                        std::shared_ptr<Stateful> generators, bool distributed,
                        const std::optional<Path>& mirror, double mirror_timeout,
@@ -33,7 +48,8 @@ void bind_checkpoint(py::module_& module) {
         const CheckpointOptions options{.every_steps = every_steps,
                                         .every_seconds = every_seconds,
                                         .max_steps = max_steps,
-                                        .retention = {keep_last, keep_every, std::move(keep_best)},
+                                        .retention = {keep_last, keep_every, std::move(keep_best),
+                                                      shared_rule(std::move(keep_rule))},
                                         .watcher = std::move(watcher),
                                         .overlap = overlap ? Overlap::Optimizer : Overlap::None,
                                         .staging_bytes = staging_bytes,
@@ -47,9 +63,10 @@ void bind_checkpoint(py::module_& module) {
       }))
       .def("restore",
            [](CheckpointManager& self, Count step, bool best, std::optional<Path> source,
-              std::optional<std::vector<std::string>> only, bool strict, bool again) {
-             const RestoreOptions options{step,   best, std::move(source), std::move(only),
-                                          strict, again};
+              std::optional<std::vector<std::string>> only, bool strict, bool again,
+              RenameKey rename, decltype(RestoreOptions::importer) importer) {
+             const RestoreOptions options{step,   best,  std::move(source), std::move(only),
+                                          strict, again, std::move(rename), std::move(importer)};
              return run([&] { return self.restore(options); });
            })
       .def("run_id", &CheckpointManager::run_id)
@@ -80,6 +97,14 @@ void bind_checkpoint(py::module_& module) {
   });
   module.def("list_checkpoints", [](const Path& location, const std::optional<Path>& mirror) {
     return run([&] { return list_checkpoints(location, mirror); });
+  });
+  module.def("list_runs",
+             [](const Path& location) { return run([&] { return list_runs(location); }); });
+  module.def("has_object", [](const std::string& folder, const std::string& name) {
+    return run([&] { return has_object(folder, name); });
+  });
+  module.def("upload_file", [](const Path& file, const std::string& folder) {
+    run([&] { upload_file(file, folder); });
   });
   module.def("set_pinned", [](const Path& location, Count step, const std::optional<Path>& mirror,
                               bool is_pinned) {

@@ -67,6 +67,43 @@ struct PythonStateful final : Stateful {
   void check_restorable() const override { check(); }
 };
 
+void bind_optimizer_tree(py::module_& module) {
+  using Parameters = std::vector<std::tuple<std::string, int64_t, std::vector<int64_t>>>;
+  const auto get_parameters = [](const OptimizerTree& self) {
+    Parameters all;
+    for (const auto& [name, group, shape] : self.parameters) all.emplace_back(name, group, shape);
+    return all;
+  };
+  const auto set_parameters = [](OptimizerTree& self, Parameters all) {
+    self.parameters.clear();
+    for (auto& [name, group, shape] : all)
+      self.parameters.push_back({std::move(name), group, std::move(shape)});
+  };
+  py::class_<OptimizerTree> tree(module, "OptimizerTree");
+  tree.def(py::init<>())
+      .def_static("of",
+                  [](const Value& value) {
+                    return OptimizerTree::matches(value) ? std::optional(OptimizerTree::from(value))
+                                                         : std::nullopt;
+                  })
+      .def("to_torch_form", &OptimizerTree::to_torch_form)
+      .def_property("parameters", get_parameters, set_parameters)
+      .def_readwrite("class_name", &OptimizerTree::class_name)
+      .def_readwrite("param_groups", &OptimizerTree::param_groups)
+      .def_readwrite("is_partitioned", &OptimizerTree::is_partitioned)
+      .def("hold",
+           [](OptimizerTree& self, const Value& held) { self.held = held.as<Value::Dict>(); });
+  for (const auto& [name, field] : {std::pair("state", &OptimizerTree::state),
+                                    {"shared", &OptimizerTree::shared},
+                                    {"extra", &OptimizerTree::extra}}) {
+    tree.def_property(
+        name, [field](const OptimizerTree& self) { return Value(self.*field); },
+        [field](OptimizerTree& self, const Value& value) {
+          self.*field = value.as<Value::Dict>();
+        });
+  }
+}
+
 }  // namespace
 
 Value to_value(py::handle object) {
@@ -91,7 +128,10 @@ Value to_value(py::handle object) {
 }
 
 py::object to_python(const Value& value) {
-  if (const auto* text = value.get_if<std::string>()) return py::str(*text);
+  if (const auto* text = value.get_if<std::string>()) {  // A path need not be UTF-8.
+    return py::reinterpret_steal<py::object>(
+        PyUnicode_DecodeUTF8(text->data(), std::ssize(*text), "surrogateescape"));
+  }
   if (const auto* flag = value.get_if<bool>()) return py::bool_(*flag);
   if (const auto* integer = value.get_if<int64_t>()) return py::int_(*integer);
   if (const auto* real = value.get_if<double>()) return py::float_(*real);
@@ -109,6 +149,7 @@ py::object to_python(const Value& value) {
 }
 
 void bind_state(py::module_& module) {
+  bind_optimizer_tree(module);
   py::enum_<Stateful::Role>(module, "Role")
       .value("MODEL", Stateful::Role::Model)
       .value("OPTIMIZER", Stateful::Role::Optimizer)

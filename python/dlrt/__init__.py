@@ -10,13 +10,15 @@ from dlrt import _log as _log
 from dlrt import data, testing
 from dlrt._amp import MixedPrecision
 from dlrt._async_save import AsyncSave
-from dlrt._checkpoint import Best, CheckpointManager, SaveHandle, load
+from dlrt._checkpoint import CheckpointManager, SaveHandle
 from dlrt._checkpointer import async_save, restore, save
 from dlrt._errors import CheckpointError, Preempted
 from dlrt._layers import keep_fp32
+from dlrt._load import load
 from dlrt._loader import DataLoader, LoaderStats
 from dlrt._loader.worker import shield_worker
 from dlrt._meter import Meter
+from dlrt._retention import Best
 from dlrt._scaler import GradScaler
 from dlrt._spot import Action, Notice, SpotWatcher
 from dlrt._state import PerRank

@@ -26,7 +26,7 @@ class AsyncSave:
         _latest = self
 
     def done(self) -> bool:
-        """Whether the save has ended, well or not."""
+        """Whether the save has ended, whether or not it succeeded."""
         return self._native.done()
 
     def wait(self) -> None:

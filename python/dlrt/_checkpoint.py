@@ -5,45 +5,25 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from dlrt import _C
-from dlrt._async_save import after_earlier_saves
 from dlrt._checks import as_float, as_int
 from dlrt._graphs import calling_before_replays
+from dlrt._importing import open_source
 from dlrt._lifetime import close_with
+from dlrt._load import location, name_list
 from dlrt._meter import Meter
 from dlrt._parallel import settle_buckets
+from dlrt._retention import Best, KeepRule, native_rule
 from dlrt._spot import SpotWatcher
-from dlrt._state import adapt, ambient_generators, models_in, tree, unmarked
+from dlrt._state import adapt, ambient_generators, models_in, unmarked
 from dlrt._state.model import call_before_loading
 from dlrt._tuning.memory import explain
 from dlrt._world import has_peers
-
-
-@dataclass(frozen=True)
-class Best:
-    """Keeps the `k` steps with the best recorded `metric`.
-
-    `mode` may be left out where the name tells it, as "val_loss" and "accuracy" do.
-    """
-
-    metric: str
-    mode: Literal["min", "max"] | None = None
-    k: int = 1
-
-    def __post_init__(self) -> None:
-        if self.mode is None:
-            object.__setattr__(self, "mode", "max" if _C.maximises(self.metric) else "min")
-        if self.mode not in ("min", "max"):
-            raise ValueError(f'mode must be "min" or "max", not {self.mode!r}')
-
-    def _native(self) -> _C.Best:
-        return _C.Best(self.metric, self.mode == "max", as_int("k", self.k))
 
 
 class SaveHandle:
@@ -62,19 +42,46 @@ class SaveHandle:
         self._native.wait()
 
     def record(self, /, **metrics: float | torch.Tensor) -> None:
-        """Stores numbers beside the checkpoint, for `keep_best` and for the record.
+        """Stores numbers with the checkpoint, for `keep_best` and `dlrt ls`.
 
-        With several ranks, rank 0's are stored.
+        Args:
+            **metrics: Numbers by name, such as `loss=0.25`. With several ranks, rank 0's count.
         """
         values: dict[str, Any] = metrics
         self._native.record({name: as_float(name, value) for name, value in values.items()})
 
 
 class CheckpointManager:
-    """Saves a run in the background, and brings it back to the same bits.
+    """Saves a training run in the background, and resumes it bit for bit.
 
-    Every rank of the default process group makes one, and makes the same calls to it. For one that
-    a rank uses alone, pass `distributed=False`.
+    Every rank of the default process group makes one, and makes the same calls to it. Use it in a
+    `with` block, or call `close()`.
+
+    Args:
+        directory: The run's local directory.
+        state: Everything that training changes, by name: models, optimizers, schedulers, a
+            `dlrt.DataLoader`, dicts, and any object with `state_dict()` and `load_state_dict()`.
+        every_steps: `step()` saves at each multiple of this.
+        every_seconds: `step()` also saves once this long has passed since the last save.
+        max_steps: The last step. It is always saved, and `done` is True from then on.
+        keep_last: How many of the newest checkpoints to keep. None keeps all.
+        keep_every: Also saves each multiple of this step, and keeps it for good.
+        keep_best: Also keeps the best checkpoints by a recorded metric.
+        keep_rule: A function that says what else to keep. It is given a dict of each saved step's
+            recorded metrics, and returns steps. It runs on background threads of rank 0. If it
+            raises an error, there is a warning, and nothing is deleted.
+        watcher: A `SpotWatcher`. After its notice, the run saves and raises `Preempted`.
+        mirror: A directory or an `s3://bucket/prefix` that outlives the instance. Checkpoints are
+            copied there in the background, and restored from there.
+        mirror_timeout: For how many seconds `wait()` and `close()` retry a mirror that fails.
+        skip_unchanged: Whether tensors that do not change, such as frozen weights, are stored once.
+        overlap: With "optimizer", training on a GPU continues while the state is copied to the
+            host. With "none", it waits for the copy.
+        staging_bytes: The most host memory for the copy of the state. By default, the node's ranks
+            share half of its memory.
+        distributed: True if every rank creates this manager, or False if only one does. By
+            default, the ranks find out.
+        meter: A `Meter`, for which the manager counts steps and times saves.
     """
 
     def __init__(
@@ -88,6 +95,7 @@ class CheckpointManager:
         keep_last: int | None = 3,
         keep_every: int | None = None,
         keep_best: Best | None = None,
+        keep_rule: KeepRule | None = None,
         watcher: SpotWatcher | None = None,
         mirror: str | os.PathLike[str] | None = None,
         mirror_timeout: float = 300,
@@ -124,6 +132,7 @@ class CheckpointManager:
             as_int("keep_last", keep_last),
             as_int("keep_every", keep_every),
             None if keep_best is None else keep_best._native(),
+            None if keep_rule is None else native_rule(keep_rule),
             None if watcher is None else watcher._native,
             overlap == "optimizer",
             as_int("staging_bytes", staging_bytes),
@@ -152,6 +161,7 @@ class CheckpointManager:
 
     @property
     def current_step(self) -> int:
+        """The number of steps so far, in this job and the ones that it resumes."""
         return self._native.current_step()
 
     @property
@@ -172,14 +182,26 @@ class CheckpointManager:
         only: Iterable[str] | None = None,
         strict: bool = True,
         again: bool = False,
+        rename: Callable[[str], str | None] | None = None,
     ) -> int:
-        """Loads the newest good checkpoint and returns its step, or 0 if none was ever saved.
+        """Loads the newest checkpoint that is not damaged into the objects of `state`.
 
-        A run is rolled back to a `step` once: a later job that starts with the same call goes on
-        from the newest checkpoint, unless it passes `again=True`.
+        Args:
+            step: An earlier step to roll back to, or "best". That happens once: a later job that
+                starts with the same call resumes from the newest checkpoint.
+            source: What to start from while this run has no checkpoint: another run or checkpoint,
+                a `.pt` or `.safetensors` file, a Hugging Face model's folder, or a
+                `torch.distributed.checkpoint` folder. Once this run has a checkpoint, that is
+                resumed in full, and the other arguments no longer apply.
+            only: The names of the entries to load. The default is all of them.
+            strict: If False, loads what matches and warns of the rest.
+            again: Rolls back to `step` even if an earlier job has.
+            rename: For `source`, a function from a saved name to the one to load it under, or to
+                None to leave it out. It is given each key of a model, and the name of each saved
+                entry that `state` does not have.
 
-        `source` is another run to start from, which may be on S3. Once this run has a checkpoint of
-        its own, that is resumed in full, and the other arguments no longer apply.
+        Returns:
+            The step that was restored, or 0 if there was nothing to restore.
         """
         if isinstance(step, str) and step != "best":
             raise ValueError(f'step must be a number or "best", not {step!r}. A path is source=.')
@@ -187,15 +209,21 @@ class CheckpointManager:
             None if isinstance(step, str) else as_int("step", step),
             isinstance(step, str),
             None if source is None else location(source),
-            _names(only),
+            name_list(only),
             strict,
             again,
+            None if rename is None else _checked(rename),
+            open_source,
         )
 
     def every(self, steps: int, callback: Callable[[SaveHandle], object]) -> None:
         """Has `step()` save at each multiple of `steps`, and then call `callback(saved)`.
 
-        The callback runs as an evaluation does. If it is cut off, `restore()` calls it again.
+        The callback runs as an evaluation does. If it is interrupted, `restore()` calls it again.
+
+        Args:
+            steps: The interval. Every job must register the same callbacks in the same order.
+            callback: Is given the step's `SaveHandle`, on which it can `record` metrics.
         """
         if not callable(callback):
             raise TypeError(f"every() needs a function that takes the save, not {callback!r}")
@@ -210,15 +238,22 @@ class CheckpointManager:
         self._native.step()
 
     def save(self, step: int | None = None) -> SaveHandle:
-        """Saves now, in the background. A given step becomes `current_step`.
+        """Saves now, in the background.
 
-        In a loop with no `step()`, it also raises Preempted after a notice.
+        In a loop with no `step()`, it also raises `Preempted` after a notice.
+
+        Args:
+            step: The number to save under, which becomes `current_step`.
         """
         return SaveHandle(self._native.save(as_int("step", step)))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[SaveHandle]:
-        """Wraps long work: saves, keeps a resume from skipping it, and shields the random state."""
+        """A context for an evaluation or other long work between steps.
+
+        It saves first, makes sure that a resume does not skip the work, and puts the random state
+        back afterwards.
+        """
         saved = SaveHandle(self._native.begin_evaluating())
         try:
             yield saved
@@ -254,6 +289,17 @@ class CheckpointManager:
             self._native.close(_is_normal_end(error))
 
 
+def _checked(rename: Callable[[str], str | None]) -> Callable[[str], str | None]:
+    def call(key: str) -> str | None:
+        if not isinstance(name := rename(key), str | None):
+            raise TypeError(f"rename must return a string or None, and gave {name!r} for {key!r}")
+        return name
+
+    if not callable(rename):
+        raise TypeError("rename must be a function, as in lambda key: names.get(key, key)")
+    return call
+
+
 def _is_normal_end(error: BaseException | None) -> bool:
     """`sys.exit(0)` is one, unless a signal's handler called it in the middle of a step."""
     if error is None:
@@ -267,41 +313,3 @@ def _is_normal_end(error: BaseException | None) -> bool:
             if any(each is caller for each in (value if type(value) is tuple else [value])):
                 return False
     return True
-
-
-def load(
-    path: str | os.PathLike[str],
-    step: int | Best | None = None,
-    *,
-    only: Iterable[str] | None = None,
-) -> dict[str, Any]:
-    """Each object's state by its name, verified and on the CPU. It needs no objects to load into.
-
-    `path` is a checkpoint or a run, in a directory or on S3. Of a run it takes the newest good
-    checkpoint, or that of `step`, or the best by `step=dlrt.Best("loss")`.
-    """
-    with after_earlier_saves():
-        pass
-    state: dict[str, Any] = tree.decode(load_encoded(path, step, only)["state"])
-    return state
-
-
-def load_encoded(
-    path: str | os.PathLike[str], step: int | Best | None = None, only: Iterable[str] | None = None
-) -> Any:
-    if isinstance(step, Best):
-        return _C.load(location(path), None, step._native(), _names(only))
-    if isinstance(step, str):
-        raise ValueError(f'step must be a number or like dlrt.Best("loss"), not {step!r}')
-    return _C.load(location(path), as_int("step", step), None, _names(only))
-
-
-def location(path: str | os.PathLike[str]) -> str:
-    text = os.fsdecode(path)
-    if text.startswith("s3:/") and not text.startswith("s3://"):
-        raise ValueError(f"{text} has lost a slash, as a Path does. Pass s3://… as a string.")
-    return str(Path(text).expanduser()) if text.startswith("~") else text
-
-
-def _names(only: Iterable[str] | None) -> list[str] | None:
-    return None if only is None else [only] if isinstance(only, str) else list(only)

@@ -7,7 +7,7 @@ from typing import Any
 
 from dlrt import _C
 from dlrt._async_save import AsyncSave, after_earlier_saves
-from dlrt._checkpoint import location
+from dlrt._load import location
 from dlrt._state import adapt, ambient_generators
 from dlrt._world import has_peers
 
@@ -42,6 +42,11 @@ def async_save(
     """As `save`, but returns once the state is copied, so that training can go on.
 
     The next `save`, `async_save`, `restore` or `load` first waits for it.
+
+    Args:
+        state: As for `save`.
+        path: As for `save`.
+        distributed: As for `save`.
     """
     objects, where = adapt(state, takes_values=True), location(path)
     with after_earlier_saves():
@@ -64,7 +69,7 @@ def restore(
         state: By name, what to load; the checkpoint may hold more. An entry that cannot be changed
             in place, such as a number, is replaced in `state` itself.
         path: A checkpoint, or a run's newest, in a directory or on S3.
-        strict: If False, loads what fits and warns of the rest.
+        strict: If False, loads what matches and warns of the rest.
         random_state: Whether the global generators of torch, NumPy and `random` are restored too.
         distributed: As for `save`.
     """

@@ -33,7 +33,7 @@ def keep_fp32(module: _Module) -> _Module:
         ValueError: If it has fp16 or bf16 parameters.
     """
     if not isinstance(module, nn.Module):
-        raise TypeError(f"keep_fp32 takes a module, not a {type(module).__name__}")
+        raise TypeError(f"keep_fp32 takes an nn.Module, not a {type(module).__name__}")
     if type(module).forward is nn.Module.forward:
         raise TypeError(
             f"a {type(module).__name__} has no forward(), so keep_fp32 would have no effect. Pass "

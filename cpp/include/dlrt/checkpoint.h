@@ -24,32 +24,35 @@ class SaveHandle;
 /// The objects that a checkpoint holds, by name.
 using State = std::vector<std::pair<std::string, std::shared_ptr<Stateful>>>;
 
-/// What may still be uncopied when `save` returns. Tensors on the CPU never are. With `Optimizer`,
-/// a device that has room first copies the whole state within itself.
-enum class Overlap { None, Optimizer };
+/// What may still be waiting to be copied when `save` returns. Tensors on the CPU never are.
+enum class Overlap {
+  None,      ///< Nothing: the training stream waits for the whole copy.
+  Optimizer  ///< An optimizer's state; or all of it, if the device has room for a second copy.
+};
 
 struct CheckpointOptions {
-  std::optional<int64_t> every_steps;
-  std::optional<double> every_seconds = 600;
-  std::optional<int64_t> max_steps;
-  Retention retention;
-  std::shared_ptr<StopSignal> watcher;
-  Overlap overlap = Overlap::Optimizer;
+  std::optional<int64_t> every_steps;         ///< `step` saves at each multiple of this.
+  std::optional<double> every_seconds = 600;  ///< It also saves this long after the last save.
+  std::optional<int64_t> max_steps;           ///< The last step, which is always saved.
+  Retention retention;                        ///< Which checkpoints are kept.
+  std::shared_ptr<StopSignal> watcher;        ///< After its notice, `step` saves and stops.
+  Overlap overlap = Overlap::Optimizer;       ///< What a save may copy while training goes on.
   /// The most staging memory to hold. By default the node's ranks share half of its memory, or of
   /// the cgroup's limit.
   std::optional<int64_t> staging_bytes;
-  /// Generators to treat as torch's own are: saved unasked, and put back after an evaluation.
+  /// More random generators, which are saved as torch's own are, and reset after an evaluation.
   std::shared_ptr<Stateful> generators;
   /// Replaces the disk in dlrt's own tests.
   std::shared_ptr<FileSystem> file_system;
-  /// Every rank of it must make its managers in the same order, and make the same calls to them,
-  /// apart from `poll`, `wait`, `steps` and those of a `SaveHandle`. Null for one rank's own use.
+  /// The ranks that save together. Each must make its managers in the same order, and make the same
+  /// calls to them, apart from `poll`, `wait`, `steps` and those of a `SaveHandle`. Null for a
+  /// manager that one rank uses alone.
   std::shared_ptr<ControlPlane> job = current_job();
   /// A directory that outlives the instance, or `s3://bucket/prefix`. Checkpoints are copied there
   /// in the background, and restored from there. With one, the ranks need not share their
   /// directory.
   std::optional<std::string> mirror;
-  /// For how many seconds `wait` and `close` bear with a mirror that keeps failing.
+  /// For how many seconds `wait` and `close` retry a mirror that keeps failing.
   double mirror_timeout = 300;
   /// Keeps tensors that do not change in files that checkpoints share.
   bool skip_unchanged = true;
@@ -57,17 +60,35 @@ struct CheckpointOptions {
   std::shared_ptr<RunObserver> meter;
 };
 
+/// Gives the name to load a saved key under, or nothing to leave it out.
+using RenameKey = std::function<std::optional<std::string>(const std::string& key)>;
+
+/// The content of a checkpoint that another library wrote.
+struct ImportedFile {
+  Value tree;  ///< A dict: one model's `state_dict`, or several objects' by their names.
+  /// Reads a box of one of the tree's tensors that has no data, and is on the meta device.
+  std::function<at::Tensor(const at::Tensor& tensor, const std::vector<int64_t>& offset,
+                           const std::vector<int64_t>& shape)>
+      read;
+};
+
 struct RestoreOptions {
   /// This step, in place of the newest. A run is rolled back to it once: a later job whose first
   /// restore names the same step resumes from the newest.
   std::optional<int64_t> step;
   bool best = false;  ///< The best by `Retention::keep_best`, in place of the newest.
-  /// Another run, which may be on S3, to start from while this one has no checkpoint. Once it has
-  /// one, that is resumed in full, and every option here is ignored.
+  /// What to start from while this run has no checkpoint: another run or checkpoint, a safetensors
+  /// file, or a Hugging Face folder of them. Once this run has one, that is resumed in full, and
+  /// every option here is ignored.
   std::optional<std::filesystem::path> source;
-  std::optional<std::vector<std::string>> only;  ///< Load just these names.
-  bool strict = true;                            ///< If false, load what fits and warn of the rest.
+  std::optional<std::vector<std::string>> only;  ///< Load just these entries of the state.
+  bool strict = true;  ///< If false, load what matches and warn of the rest.
   bool again = false;  ///< Go back to `step` or the best even if an earlier job has.
+  /// For `source`: is given each key of a model, and each entry's name that the state lacks.
+  RenameKey rename;
+  /// Opens a `source` that is another kind of file, or a torch.distributed.checkpoint folder.
+  /// Python passes one for torch's formats.
+  std::function<ImportedFile(const std::filesystem::path& path)> importer;
 };
 
 /// Saves a run in the background and brings it back to the same bits.
@@ -76,7 +97,8 @@ struct RestoreOptions {
 /// thrown, once, by the next call. Failures are `CheckpointError`s.
 class CheckpointManager {
  public:
-  /// Touches no file: a job that only restores leaves the directory as it is.
+  /// Keeps checkpoints of `state` in `directory`. It touches no file yet, and a job that only
+  /// restores leaves the directory as it is.
   CheckpointManager(const std::filesystem::path& directory, const State& state,
                     const CheckpointOptions& options = {});
   CheckpointManager(const CheckpointManager&) = delete;
@@ -91,15 +113,15 @@ class CheckpointManager {
   std::optional<std::string> run_id() const;
 
   /// Has `step` save at each multiple of `steps`, and then call `callback` as an evaluation. If
-  /// that is cut off, the restore calls it again. Every job must register the same ones in one
+  /// that is interrupted, the restore calls it again. Every job must register the same ones in one
   /// order.
   void every(int64_t steps, std::function<void(const SaveHandle&)> callback);
 
   /// Counts one step, and saves if one is due. After a notice, saves and throws `Preempted`; or
   /// leaves that to the next `fence`, if the script may do more for this step after the call.
   void step();
-  int64_t current_step() const;
-  bool done() const;  ///< True from `max_steps` on.
+  int64_t current_step() const;  ///< The steps counted so far, in this job and earlier ones.
+  bool done() const;             ///< True from `max_steps` on.
 
   /// Saves now, in the background. A given step becomes `current_step`. In a loop with no `step`,
   /// it also stops the run after a notice.
@@ -146,7 +168,7 @@ class SaveHandle {
  public:
   std::filesystem::path path() const;         ///< Where it is, once committed.
   void wait() const;                          ///< Until it is on this disk. Throws if it failed.
-  void record(const Metrics& metrics) const;  ///< Only rank 0's are stored.
+  void record(const Metrics& metrics) const;  ///< Stores rank 0's, for `keep_best`.
 
  private:
   friend class CheckpointManager;
@@ -158,9 +180,10 @@ class SaveHandle {
 };
 
 struct LoadOptions {
-  std::optional<int64_t> step;                   ///< Of a run: this step, in place of the newest;
-  std::optional<Best> best;                      ///< or the best by this metric.
-  std::optional<std::vector<std::string>> only;  ///< Just these names.
+  std::optional<int64_t> step;  ///< Of a run: this step, in place of the newest;
+  std::optional<Best> best;     ///< or the best by this metric.
+  std::optional<std::vector<std::string>>
+      only;  ///< Just these entries, or parts such as "model/fc.bias".
 };
 
 /// A checkpoint, or a run's newest good one, in a directory or on S3. It comes in the form of

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace dlrt {
 
@@ -26,6 +28,11 @@ struct Best {
 /// `std::invalid_argument` for a name that does not tell.
 Best::Mode mode_for(const std::string& metric);
 
+/// Is given each saved step with its recorded metrics, and returns the steps to keep. It is called
+/// on rank 0, from background threads, and may be called again with the same steps. If it throws,
+/// there is a warning, and nothing is pruned.
+using KeepRule = std::function<std::vector<int64_t>(const std::map<int64_t, Metrics>& steps)>;
+
 /// Which committed checkpoints survive a prune. The newest always does, and so does the newest
 /// that a run can resume from. What `keep_every` and `keep_best` keep stays pinned in later jobs.
 struct Retention {
@@ -35,6 +42,7 @@ struct Retention {
   std::optional<int64_t> keep_every;
   /// If set, the checkpoints with the best metric are kept too.
   std::optional<Best> keep_best;
+  KeepRule keep_rule;  ///< Keeps more, by a rule of your own.
 };
 
 }  // namespace dlrt

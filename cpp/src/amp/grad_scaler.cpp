@@ -28,12 +28,7 @@ GradScaler::GradScaler(const GradScalerOptions& options) : options_(options) {
   if (!options.enabled) return;
   require(options.init_scale > 0 && std::isfinite(options.init_scale),
           "init_scale must be finite and above 0, not {}", options.init_scale);
-  require(options.growth_factor > 1, "growth_factor must be above 1, not {}",
-          options.growth_factor);
-  require(options.backoff_factor > 0 && options.backoff_factor < 1,
-          "backoff_factor must be between 0 and 1, not {}", options.backoff_factor);
-  require(options.growth_interval > 0, "growth_interval must be at least 1, not {}",
-          options.growth_interval);
+  set_schedule(options.growth_factor, options.backoff_factor, options.growth_interval);
 }
 
 const at::Tensor& GradScaler::current_scale(const char* caller) const {
@@ -125,6 +120,10 @@ double GradScaler::get_scale() const {
 
 void GradScaler::set_schedule(double growth_factor, double backoff_factor,
                               int64_t growth_interval) {
+  require(growth_factor > 1, "growth_factor must be above 1, not {}", growth_factor);
+  require(backoff_factor > 0 && backoff_factor < 1,
+          "backoff_factor must be between 0 and 1, not {}", backoff_factor);
+  require(growth_interval > 0, "growth_interval must be at least 1, not {}", growth_interval);
   options_.growth_factor = growth_factor;
   options_.backoff_factor = backoff_factor;
   options_.growth_interval = growth_interval;

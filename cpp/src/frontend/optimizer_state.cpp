@@ -3,6 +3,7 @@
 #include "dlrt/optim.h"
 #include "frontend/counted_state.h"
 #include "frontend/optimizer_fields.h"
+#include "support/optimizer_tree.h"
 #include "support/report.h"
 #include "support/tree.h"
 
@@ -51,7 +52,7 @@ void take_moment(at::Tensor& moment, const Value& saved, const at::Tensor& param
   }
 }
 
-/// The optimizer tree of docs/format.md, for the class that `Fields` describes.
+/// An `OptimizerTree` for the class that `Fields` describes.
 template <class Fields>
 class OptimizerState final : public Stateful {
  public:
@@ -71,31 +72,23 @@ class OptimizerState final : public Stateful {
 
   Value state_dict() const override {
     const std::vector<std::string> known = names();
-    Value::Dict places;
-    Value::List groups;
-    Value::Dict moments;
+    OptimizerTree tree{.class_name = Fields::name};
     for (auto& group : optimizer_.param_groups()) {
       for (const at::Tensor& parameter : group.params()) {
-        const std::string& name = known[places.size()];
-        Value::List place{groups.size()};
-        place.insert(place.end(), parameter.sizes().begin(), parameter.sizes().end());
-        places.emplace_back(name, std::move(place));
+        const std::string& name = known[tree.parameters.size()];
+        tree.parameters.push_back({name, std::ssize(tree.param_groups), parameter.sizes().vec()});
         const auto state = optimizer_.state().find(parameter.unsafeGetTensorImpl());
         if (state != optimizer_.state().end())
-          moments.emplace_back(name, moments_of(*state->second));
+          tree.state.emplace_back(name, moments_of(*state->second));
       }
-      groups.emplace_back(options_of(group.options()));
+      tree.param_groups.emplace_back(options_of(group.options()));
     }
-    return Value::Dict{{"class", Fields::name},
-                       {"parameters", std::move(places)},
-                       {"param_groups", std::move(groups)},
-                       {"state", std::move(moments)},
-                       {"shared", Value::Dict{}},
-                       {"extra", Value::Dict{}}};
+    return tree.to_value();
   }
 
   std::vector<std::string> mismatches(const Value& saved) const override {
-    for (const Value& group : saved.at("param_groups").as<Value::List>()) {
+    const OptimizerTree tree = OptimizerTree::from(saved);
+    for (const Value& group : tree.param_groups) {
       for (const std::string_view option : {"maximize", "decoupled_weight_decay"}) {
         const Value* given = group.find(option);
         if (given == nullptr || !given->as<bool>()) continue;
@@ -135,10 +128,11 @@ class OptimizerState final : public Stateful {
   void load_state_dict(const Value& saved) override {
     const at::NoGradGuard no_grad;
     if (fused_ != nullptr) fused_->fences.wait();
-    load_script_state(saved.at("param_groups"));
+    const OptimizerTree tree = OptimizerTree::from(saved);
+    load_script_state(tree.param_groups);
 
     std::unordered_map<std::string_view, const Value*> moments;
-    for (const auto& [name, entry] : saved.at("state").as<Value::Dict>()) {
+    for (const auto& [name, entry] : tree.state) {
       moments.emplace(name.template as<std::string>(), &entry);
     }
     // Adagrad makes its state when it is constructed, and the others at their first step.

@@ -62,6 +62,17 @@ class TreeWalk {
 
 }  // namespace
 
+const Value::Dict* dict_in(const Value& value) {
+  const auto* tagged = value.get_if<Value::Tagged>();
+  const bool is_ordered = tagged != nullptr && tagged->tag == "OrderedDict";
+  return (is_ordered ? tagged->items.at(0) : value).get_if<Value::Dict>();
+}
+
+const Value::Dict& entries_of(const Value& value) {
+  const Value::Dict* dict = dict_in(value);
+  return dict != nullptr ? *dict : value.as<Value::Dict>();
+}
+
 double number_in(const Value& value) {
   if (const auto* integer = value.get_if<int64_t>()) return static_cast<double>(*integer);
   if (const auto* tensor = value.get_if<at::Tensor>()) return tensor->item<double>();

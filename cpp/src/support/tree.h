@@ -11,6 +11,14 @@ namespace dlrt {
 /// How deep a stored tree may nest.
 constexpr int max_tree_depth = 64;
 
+/// `Tagged{spread_tag, {dict}}`: a dict of which each rank has some entries.
+constexpr const char* spread_tag = "dlrt.spread";
+
+/// The entries of a dict or of Python's OrderedDict. Null for any other value.
+const Value::Dict* dict_in(const Value& value);
+/// The same, but it throws `Error` for any other value.
+const Value::Dict& entries_of(const Value& value);
+
 /// A dict's key as one part of a path such as `optimizer/state/fc.weight/exp_avg`.
 std::string path_part(const Value& key);
 

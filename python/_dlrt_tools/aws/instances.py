@@ -42,7 +42,7 @@ def _list(account: Account, args: argparse.Namespace) -> int:
         count = gpu["Count"] or 1  # A share of one GPU counts as 0.
         cells = (
             name,
-            f"{gpu['Count'] or 'part of'} x {gpu['Name']}",
+            f"{gpu['Count']} x {gpu['Name']}" if gpu["Count"] else f"part of one {gpu['Name']}",
             _gigabytes(each),
             f"{each['VCpuInfo']['DefaultVCpus'] / count:g}",
             each.get("InstanceStorageInfo", {}).get("TotalSizeInGB", "none"),

@@ -9,7 +9,7 @@ import torch
 
 from dlrt import _C
 from dlrt._errors import CheckpointError
-from dlrt._state import classes, generators
+from dlrt._state import classes
 from dlrt._state.adapter import (
     Adapter,
     AmbientAdapter,
@@ -22,15 +22,30 @@ from dlrt._state.adapter import (
     TensorAdapter,
     ValueAdapter,
 )
-from dlrt._state.metrics import is_metric
 from dlrt._state.model import ModelAdapter
 from dlrt._state.optimizer import OptimizerAdapter
-from dlrt._state.schedule import SchedulerAdapter, is_scheduler
+from dlrt._state.schedule import SchedulerAdapter
+
+ADAPTERS: tuple[type[Adapter], ...] = (
+    MetricAdapter,
+    ModelAdapter,
+    OptimizerAdapter,
+    SchedulerAdapter,
+    ObjectAdapter,
+    TensorAdapter,
+    GeneratorAdapter,
+    ContainerAdapter,
+)
+"""An entry gets the first that understands it."""
 
 
 @dataclass(frozen=True)
 class PerRank:
-    """Marks an entry of a manager's state as each rank's own, and not a copy of rank 0's."""
+    """Marks an entry of a state as different on each rank, so that each rank saves its own.
+
+    Args:
+        value: The entry.
+    """
 
     value: Any
 
@@ -48,7 +63,7 @@ def models_in(state: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
 def adapt(state: Mapping[str, Any], takes_values: bool = False) -> list[tuple[str, _C.Stateful]]:
     """With `takes_values`, an entry that cannot be restored in place is replaced in `state`."""
     objects = unmarked(state)
-    schedulers: list[SchedulerAdapter] = []
+    adapters: list[Adapter] = []
     adapted = []
 
     def put(name: str, value: Any) -> None:
@@ -59,8 +74,9 @@ def adapt(state: Mapping[str, Any], takes_values: bool = False) -> list[tuple[st
         others = {key: other for key, other in objects.items() if other is not value}
         if takes_values and StateDictAdapter.understands(value):
             return StateDictAdapter(name, value, others)
-        if adapter := _adapter(name, value, others, schedulers):
-            return adapter
+        for kind in ADAPTERS:
+            if kind.understands(value):
+                return kind(name, value, others)
         if takes_values and not isinstance(value, torch.utils.data.DataLoader):
             return ValueAdapter(name, value, others, functools.partial(put, name))
         _refuse(name, value)
@@ -70,10 +86,12 @@ def adapt(state: Mapping[str, Any], takes_values: bool = False) -> list[tuple[st
         if _is_native(value):
             native = value._native
         else:
-            adapter = adapter_for(name, value)
+            adapters.append(adapter := adapter_for(name, value))
             native = _C.stateful(adapter)
-            is_own = is_own or isinstance(adapter, GeneratorAdapter | MetricAdapter)
+            is_own = is_own or adapter.is_per_rank
         adapted.append((name, _C.per_rank(native) if is_own else native))
+    for adapter in adapters:
+        adapter.meet(adapters)
     return adapted
 
 
@@ -84,28 +102,6 @@ def ambient_generators() -> _C.Stateful:
 def _is_native(value: object) -> bool:
     """A subclass with a state_dict of its own has more to save than the C++ object knows of."""
     return isinstance(value, Native) and type(value).state_dict is Native.state_dict
-
-
-def _adapter(
-    name: str, value: Any, others: Mapping[str, Any], schedulers: list[SchedulerAdapter]
-) -> Adapter | None:
-    if is_metric(value):
-        return MetricAdapter(name, value)
-    if isinstance(value, torch.nn.Module):
-        return ModelAdapter(name, value, others)
-    if isinstance(value, torch.optim.Optimizer) and OptimizerAdapter.understands(value):
-        return OptimizerAdapter(name, value, others)
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        if is_scheduler(value) and not isinstance(value, torch.optim.Optimizer):
-            return SchedulerAdapter(name, value, others, schedulers)
-        return ObjectAdapter(name, value, others)
-    if isinstance(value, torch.Tensor):
-        return TensorAdapter(name, value)
-    if isinstance(value, generators.KINDS):
-        return GeneratorAdapter(name, value)
-    if not isinstance(value, torch.utils.data.DataLoader) and ContainerAdapter.understands(value):
-        return ContainerAdapter(name, value, others)
-    return None
 
 
 def _refuse(name: str, value: Any) -> NoReturn:

@@ -24,30 +24,53 @@ class Native:
     _native: _C.Stateful
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the state, for a script that saves it without a `CheckpointManager`."""
         state: dict[str, Any] = tree.decode(self._native.state_dict())
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the state.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+        """
         self._native.load_state_dict(tree.encode(state_dict, "state_dict"))
 
 
 class Adapter(abc.ABC):
-    """The Python side of `dlrt::Stateful`."""
+    """Saves and restores one kind of entry of a state. It is the Python side of `dlrt::Stateful`.
+
+    A subclass needs only `understands`, `read` and `write`. cpp/include/dlrt/stateful.h explains
+    the other methods, whose trees are encoded as `tree` describes.
+    """
 
     role = _C.Role.OTHER
     fenced = False
     has_script_state = True
+    """Whether a script may change it between steps, as opposed to training alone."""
+    is_per_rank = False
+    """Whether each rank has a state of its own."""
 
     def __init__(self, name: str, target: Any, others: Mapping[str, Any] | None = None) -> None:
         self.name = name
         self.target = target
         self.known = Known(others)
 
-    @abc.abstractmethod
-    def read(self) -> Any: ...
+    @staticmethod
+    def understands(value: Any) -> bool:
+        """Whether this class is for that entry."""
+        return False
 
     @abc.abstractmethod
-    def write(self, state: Any) -> None: ...
+    def read(self) -> Any:
+        """The state of `self.target`, as tensors, containers and other plain values."""
+
+    @abc.abstractmethod
+    def write(self, state: Any) -> None:
+        """Gives `self.target`, in place, a state that `read` returned in some job."""
+
+    def meet(self, adapters: list["Adapter"]) -> None:  # noqa: B027
+        """Is given all the adapters of the state, itself among them."""
 
     def parameters(self) -> list[torch.Tensor]:
         return []
@@ -125,6 +148,10 @@ class ObjectAdapter(Adapter):
             isinstance(target, Iterable | torch.optim.Optimizer) or self._is_scaler
         )
 
+    @staticmethod
+    def understands(value: Any) -> bool:
+        return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
     def read(self) -> Any:
         return self.target.state_dict()
 
@@ -142,7 +169,12 @@ class ObjectAdapter(Adapter):
 
 class GeneratorAdapter(Adapter):
     has_script_state = False
+    is_per_rank = True
     _in_a_state: ClassVar[weakref.WeakSet["GeneratorAdapter"]] = weakref.WeakSet()
+
+    @staticmethod
+    def understands(value: Any) -> bool:
+        return isinstance(value, generators.KINDS)
 
     @classmethod
     def holds(cls, generator: object) -> bool:
@@ -160,6 +192,12 @@ class GeneratorAdapter(Adapter):
 
 
 class MetricAdapter(Adapter):
+    is_per_rank = True
+
+    @staticmethod
+    def understands(value: Any) -> bool:
+        return metrics.is_metric(value)
+
     def read(self) -> Any:
         return metrics.get_states(self.target)
 
@@ -180,6 +218,10 @@ class AmbientAdapter(Adapter):
 
 class TensorAdapter(Adapter):
     role = _C.Role.IN_PLACE
+
+    @staticmethod
+    def understands(value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
 
     def read(self) -> Any:
         return self.target
@@ -236,6 +278,8 @@ class ContainerAdapter(Adapter):
 
     @staticmethod
     def understands(value: object) -> bool:
+        if isinstance(value, torch.utils.data.DataLoader):
+            return False
         is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
         is_container = isinstance(value, dict | list | set | deque | np.ndarray)
         return is_container or (

@@ -80,6 +80,10 @@ class ModelAdapter(Adapter):
         self._began_alike = False
         """Whether the job that saved began with this model, so that the run made any difference."""
 
+    @staticmethod
+    def understands(value: Any) -> bool:
+        return isinstance(value, nn.Module)
+
     def note_start(self) -> None:
         super().note_start()
         self._start_shapes = _shapes(self.read())

@@ -41,8 +41,10 @@ class OptimizerAdapter(Adapter):
         return self.target.optim if _is_zero(self.target) else self.target
 
     @staticmethod
-    def understands(optimizer: Optimizer) -> bool:
-        """Whether its state_dict has the usual form, with parameters numbered in order."""
+    def understands(optimizer: Any) -> bool:
+        """An optimizer whose state_dict has the usual form, with parameters numbered in order."""
+        if not isinstance(optimizer, Optimizer):
+            return False
         if type(optimizer).state_dict is Optimizer.state_dict or _is_zero(optimizer):
             return True
         state = optimizer.state_dict()
@@ -76,28 +78,32 @@ class OptimizerAdapter(Adapter):
         return [parameter for _, parameter in _members(self.target)]
 
     def read(self) -> Any:
+        """Those fields of an `OptimizerTree` that hold the optimizer's own values."""
+        return self._content(self._names())
+
+    def _content(self, names: list[str]) -> dict[str, Any]:
         packed = self._holder.state_dict()
-        names = self._names()
         moments = dict(packed["state"])
         # A scheduler changes ZeRO's own groups, which reach the holder's at the next step.
         groups = self.target.param_groups if _is_zero(self.target) else packed["param_groups"]
-        return {
-            "class": type(self._holder).__name__,
-            "parameters": {
-                name: [group, *_shape(parameter)]
-                for name, (group, parameter) in zip(names, _members(self.target), strict=True)
-            },
-            "param_groups": self._options.read(groups),
-            "state": {n: moments.pop(i) for i, n in enumerate(self._held(names)) if i in moments},
-            "shared": moments,  # What some optimizers keep under keys of their own.
-            "extra": {k: v for k, v in packed.items() if k not in ("state", "param_groups")},
-        }
+        return dict(
+            param_groups=self._options.read(groups),
+            state={n: moments.pop(i) for i, n in enumerate(self._held(names)) if i in moments},
+            shared=moments,
+            extra={k: v for k, v in packed.items() if k not in ("state", "param_groups")},
+        )
 
-    def get(self) -> Any:
-        encoded = super().get()
-        if _is_zero(self.target):
-            encoded["state"] = ("dlrt.spread", encoded["state"])
-        return encoded
+    def get(self) -> _C.OptimizerTree:
+        names, made = self._names(), _C.OptimizerTree()
+        made.class_name = type(self._holder).__name__
+        made.parameters = [
+            (name, group, _shape(parameter))
+            for name, (group, parameter) in zip(names, _members(self.target), strict=True)
+        ]
+        made.is_partitioned = _is_zero(self.target)
+        for field, value in tree.encode(self._content(names), self.name, self.known).items():
+            setattr(made, field, value)
+        return made
 
     def _sizes(self) -> list[int]:
         return [len(group["params"]) for group in self.target.param_groups]
@@ -150,46 +156,48 @@ class OptimizerAdapter(Adapter):
     def outline_for(self, saved: Any, saved_settings: Any) -> Any:
         """With the groups that the run had by then, if it began with those of this script."""
         outline, self._regrouped = self.outline(), None
-        if type(saved) is not dict or type(places := saved.get("parameters")) is not dict:
+        if (stored := _C.OptimizerTree.of(saved)) is None:
             return outline
-        own = outline["parameters"]
+        places, own = stored.parameters, outline.parameters
         sizes = [
             [key for key in each if key.startswith("dlrt.size-")] for each in saved_settings or ()
         ]
         began_alike = sizes == [[f"dlrt.size-{size}"] for size in self._start_sizes]
-        names = [
-            [n for n, (at, *_) in places.items() if at == i]
-            for i in range(len(saved["param_groups"]))
-        ]
+        names = [[n for n, at, _ in places if at == i] for i in range(len(stored.param_groups))]
         if began_alike and list(map(len, names)) != self._sizes():
             self._regrouped = self._members_named(names)
         if self._regrouped is not None:
             members = [(i, p) for i, group in enumerate(self._regrouped) for p in group]
             named = dict(zip((name for group in names for name in group), members, strict=True))
-            own = {name: [i, *_shape(p)] for name, (i, p) in named.items()}
-            outline |= {"parameters": own, "param_groups": [{} for _ in names]}
-            if "held" in outline:
-                outline["held"] = self._cuts({name: p for name, (_, p) in named.items()})
+            own = [(name, i, _shape(p)) for name, (i, p) in named.items()]
+            outline.param_groups = [{} for _ in names]
+            if self._is_split():
+                outline.hold(self._cuts({name: p for name, (_, p) in named.items()}))
         # A lazy parameter will take whatever shape its model is given.
-        for name, place in own.items():
-            if name in places and _LAZY in (place[1:], places[name][1:]):
-                own[name] = [place[0], *places[name][1:]]
+        shapes = {name: shape for name, _, shape in places}
+        outline.parameters = [
+            (name, i, shapes.get(name, shape) if _LAZY in (shape, shapes.get(name)) else shape)
+            for name, i, shape in own
+        ]
         return outline
+
+    def _is_split(self) -> bool:
+        return _is_zero(self.target) or any(map(shards.is_sharded, self.parameters()))
 
     def _cuts(self, held: dict[str, torch.Tensor]) -> Any:
         """Only how they are cut counts, and not what kind of tensor each shard is."""
         return {n: shards.outline(p) if shards.is_sharded(p) else None for n, p in held.items()}
 
-    def outline(self) -> Any:
-        """With "held": the parameters whose state this rank needs, and how each is sharded."""
-        encoded = super().get()
-        if _is_zero(self.target) or any(map(shards.is_sharded, self.parameters())):
-            encoded["held"] = self._cuts(self._held(self._names()))
-        return encoded
+    def outline(self) -> _C.OptimizerTree:
+        outline = self.get()
+        outline.is_partitioned = False
+        if self._is_split():
+            outline.hold(self._cuts(self._held(self._names())))
+        return outline
 
     def decoded(self, encoded: Any) -> Any:
         is_plain = type(self._holder).__module__.startswith("torch.optim.")
-        live = {"param_groups": self.target.param_groups} if is_plain else self.read()
+        live = dict(param_groups=self.target.param_groups) if is_plain else self.read()
         return tree.decode(encoded, self.known, live)
 
     def write(self, state: Any) -> None:

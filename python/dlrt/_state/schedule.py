@@ -15,17 +15,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from dlrt._errors import CheckpointError
 from dlrt._state import classes, tree
-from dlrt._state.adapter import ObjectAdapter
+from dlrt._state.adapter import Adapter, ObjectAdapter
 
 _BASES = ("initial_lr", "max_lr", "min_lr")
 """What a scheduler keeps in its optimizer's groups."""
 _FUNCTIONS = "lr_lambda_places"
-
-
-def is_scheduler(value: object) -> bool:
-    name = f"{type(value).__module__}.{type(value).__name__}".lower()
-    is_named_so = isinstance(value, LRScheduler) or "schedul" in name or "warmup" in name
-    return is_named_so and isinstance(getattr(value, "optimizer", None), Optimizer)
 
 
 def _held_by(scheduler: Any) -> Iterator[Any]:
@@ -93,19 +87,26 @@ def _with_tails(replayed: Any, saved: Any) -> Any:
 
 
 class SchedulerAdapter(ObjectAdapter):
-    def __init__(
-        self, name: str, target: Any, others: Mapping[str, Any], peers: list["SchedulerAdapter"]
-    ) -> None:
-        """`peers` gets all the schedulers of the state."""
+    def __init__(self, name: str, target: Any, others: Mapping[str, Any]) -> None:
         super().__init__(name, target, others)
-        self._peers = peers
-        peers.append(self)
+        self._peers: list[SchedulerAdapter] = []
         self._start_functions: list[Any] = []
         self._start_settings: Any = None
         self._saved_settings: Any = None
         """Those of the job that saved, from its loading on."""
         self._is_loaded = False
         self._is_changed: bool | None = None
+
+    @staticmethod
+    def understands(value: Any) -> bool:
+        if isinstance(value, Optimizer) or not ObjectAdapter.understands(value):
+            return False
+        name = f"{type(value).__module__}.{type(value).__name__}".lower()
+        is_named_so = isinstance(value, LRScheduler) or "schedul" in name or "warmup" in name
+        return is_named_so and isinstance(getattr(value, "optimizer", None), Optimizer)
+
+    def meet(self, adapters: list[Adapter]) -> None:
+        self._peers = [each for each in adapters if isinstance(each, SchedulerAdapter)]
 
     def note_start(self) -> None:
         self._start_functions = list(getattr(self.target, "lr_lambdas", ()))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from _dlrt_tools.arguments import Commands
-from dlrt._checkpoint import Best
+from dlrt._retention import Best
 from dlrt._storage import views
 from dlrt._storage.export import export
 from dlrt._storage.stage import stage
@@ -28,9 +28,13 @@ def add_commands(commands: Commands) -> None:
         command.set_defaults(run=work)
         return command
 
-    ls = add("ls", "list a run's checkpoints", lambda args: views.ls(args.place, args.mirror))
-    ls.add_argument("place", metavar="DIR", help=_PLACE)
-    ls.add_argument("--mirror", help="default: the one that the run last had")
+    ls = add(
+        "ls",
+        "list a run's checkpoints, or a folder's runs",
+        lambda args: views.ls(args.place, args.mirror),
+    )
+    ls.add_argument("place", metavar="DIR", help=f"{_PLACE}; or a folder or prefix of runs")
+    ls.add_argument("--mirror", help="the run's mirror (default: the one that it last used)")
 
     verify = add(
         "verify", "check every byte of a run's checkpoints", lambda args: views.verify(args.place)
@@ -48,21 +52,23 @@ def add_commands(commands: Commands) -> None:
         )
         pin.add_argument("place", metavar="DIR", help=_PLACE)
         pin.add_argument("--step", type=int, help="which checkpoint of a run")
-        pin.add_argument("--mirror", help="default: the one that the run last had")
+        pin.add_argument("--mirror", help="the run's mirror (default: the one that it last used)")
 
     diff = add(
         "diff", "compare two checkpoints", lambda args: views.diff(args.a, args.b, args.only)
     )
     diff.add_argument("a", metavar="A", help=_PLACE)
-    diff.add_argument("b", metavar="B", help="of a run, the newest is taken")
+    diff.add_argument("b", metavar="B", help="the same; for a run, its newest checkpoint is used")
 
     exporting = add(
         "export",
-        "write a checkpoint as one file that loads with no dlrt",
+        "write a checkpoint as one file that loads without dlrt",
         lambda args: export(args.place, args.out, args.step, args.only, args.force),
     )
     exporting.add_argument("place", metavar="DIR", help=_PLACE)
-    exporting.add_argument("out", type=Path, metavar="OUT", help="a .safetensors or .pt file")
+    exporting.add_argument(
+        "out", metavar="OUT", help="a .safetensors or .pt file, local or at s3://…"
+    )
     exporting.add_argument("--force", action="store_true", help="replace OUT")
     choice = exporting.add_mutually_exclusive_group()
     choice.add_argument("--step", type=int, help="default: the newest")
@@ -71,10 +77,17 @@ def add_commands(commands: Commands) -> None:
             option, dest="step", type=kind, metavar="METRIC", help=f"the step with the {word}"
         )
     for each in (diff, exporting):
-        each.add_argument("--only", action="append", metavar="NAME", help="an entry of the state")
+        each.add_argument(
+            "--only",
+            action="append",
+            metavar="NAME",
+            help="an entry, or a part such as model/head.weight",
+        )
 
     staging = add(
-        "stage", "bring a dataset from S3, once a node", lambda args: stage(args.url, args.folder)
+        "stage",
+        "download a dataset from S3, once per node",
+        lambda args: stage(args.url, args.folder),
     )
     staging.add_argument("url", metavar="s3://…", help="a prefix, or one object")
     staging.add_argument("folder", type=Path, metavar="DIR")

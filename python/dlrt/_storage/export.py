@@ -10,24 +10,26 @@ from typing import Any
 import torch
 
 from dlrt import _C
-from dlrt._checkpoint import Best, load_encoded
 from dlrt._errors import CheckpointError
+from dlrt._load import load_encoded, location
+from dlrt._retention import Best
 from dlrt._state import tree
 from dlrt._storage.views import Result, size
 
-_OPTIMIZER_KEYS = {"class", "parameters", "param_groups", "state", "shared", "extra"}
-
 
 def export(
-    place: str, out: Path, step: int | Best | None, only: list[str] | None, force: bool
+    place: str, out: str, step: int | Best | None, only: list[str] | None, force: bool
 ) -> Result:
-    if out.suffix not in (".safetensors", ".pt", ".pth"):
-        raise ValueError(f"{out} must end in .safetensors or .pt")
-    if not out.parent.is_dir():
-        raise ValueError(f"{out.parent} is not a directory. Make it first.")
-    if out.exists() and not force:
-        raise ValueError(f"{out} is there already. To replace it, pass --force.")
-    is_flat = out.suffix == ".safetensors"
+    out = location(out)
+    is_remote, target = "://" in out, Path(out)
+    folder = out.rpartition("/")[0]
+    if target.suffix not in (".safetensors", ".pt", ".pth") or out.endswith("/"):
+        raise ValueError(f"{out} must be the name of a file that ends in .safetensors or .pt")
+    if not is_remote and not target.parent.is_dir():
+        raise ValueError(f"{target.parent} is not a directory. Make it first.")
+    if not force and (_C.has_object(folder, target.name) if is_remote else target.exists()):
+        raise ValueError(f"{out} already exists. To replace it, pass --force.")
+    is_flat = target.suffix == ".safetensors"
     try:
         loaded = load_encoded(place, step, only or (["model"] if is_flat else None))
     except CheckpointError as error:
@@ -39,32 +41,28 @@ def export(
             "has imported it, give torch.save what dlrt.load returns; or leave them out with "
             "--only."
         )
-    state = {name: _as_in_torch(each) for name, each in tree.decode(loaded["state"]).items()}
+    state = tree.decode({name: _in_torch_form(each) for name, each in loaded["state"].items()})
     content = state
     if len(state) == 1 and (only or is_flat) and isinstance(next(iter(state.values())), dict):
         (content,) = state.values()
 
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=out.parent) as scratch:
-        file = Path(scratch) / out.name
+    beside = None if is_remote else target.parent
+    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=beside) as scratch:
+        file = Path(scratch) / target.name
         (_write_safetensors if is_flat else _write_torch)(content, file)
-        file.replace(out)
-    facts = {"checkpoint": loaded["name"], "step": loaded["step"], "names": list(state)}
-    facts |= {"out": str(out), "bytes": out.stat().st_size}
+        facts = {"checkpoint": loaded["name"], "step": loaded["step"], "names": list(state)}
+        facts |= {"out": out, "bytes": file.stat().st_size}
+        if is_remote:
+            _C.upload_file(file, folder)
+        else:
+            file.replace(target)
     what = ", ".join(state) if content is not state else f"a dict of {', '.join(state)}"
     return Result(facts, f"Wrote {what} from {loaded['name']} to {out} ({size(facts['bytes'])}).")
 
 
-def _as_in_torch(state: Any) -> Any:
-    """An optimizer's state gets back the numbers that its `load_state_dict` wants for names."""
-    if not isinstance(state, dict) or state.keys() != _OPTIMIZER_KEYS:
-        return state
-    numbers = {name: number for number, name in enumerate(state["parameters"])}
-    groups = [
-        options | {"params": [numbers[n] for n, (at, *_) in state["parameters"].items() if at == i]}
-        for i, options in enumerate(state["param_groups"])
-    ]
-    moments = {numbers[name]: each for name, each in state["state"].items()}
-    return state["extra"] | {"state": moments | state["shared"], "param_groups": groups}
+def _in_torch_form(state: Any) -> Any:
+    optimizer = _C.OptimizerTree.of(state)
+    return state if optimizer is None else optimizer.to_torch_form()
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -80,7 +78,9 @@ def _write_safetensors(content: dict[Any, Any], file: Path) -> None:
     leaves = list(_leaves(content, ""))
     tensors = [(name, leaf.to_dense()) for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not tensors:
-        raise ValueError("that holds no tensor, and safetensors holds nothing else. Use .pt.")
+        raise ValueError(
+            "there is no tensor to export, and safetensors holds only tensors. Use .pt."
+        )
     if others := [name for name, leaf in leaves if not isinstance(leaf, torch.Tensor)]:
         warnings.warn(
             f"{len(others)} value(s) that are not tensors, such as {others[0]}, are left out. "

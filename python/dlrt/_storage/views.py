@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from _dlrt_tools.table import table
 from dlrt import _C
-from dlrt._checkpoint import load_encoded, location
 from dlrt._errors import CheckpointError
+from dlrt._load import load_encoded, location
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,30 @@ def _notes(checkpoint: dict[str, Any]) -> str:
     return ", ".join(note for note, holds in notes.items() if holds)
 
 
+def _ls_runs(place: str) -> Result:
+    runs = _C.list_runs(location(place))
+    if not runs:
+        raise CheckpointError(f"{place} holds no checkpoint and no run. Check the path.")
+    rows = [
+        (
+            _shown(each["path"]),
+            _shown(each["status"] or "-"),
+            "-" if each["step"] is None else str(each["step"]),
+            str(each["checkpoints"]),
+            size(each["bytes"]),
+            _age(time.time() - each["time"]),
+        )
+        for each in runs
+    ]
+    return Result(
+        {"runs": runs}, table(("RUN", "STATUS", "STEP", "CHECKPOINTS", "SIZE", "AGE"), *rows)
+    )
+
+
 def ls(place: str, mirror: str | None) -> Result:
     facts = _C.list_checkpoints(location(place), None if mirror is None else location(mirror))
     if not facts["checkpoints"] and facts["status"] is None:
-        raise CheckpointError(f"{place} holds no checkpoint. Check the path.")
+        return _ls_runs(place)
     rows = [("STEP", "NAME", "SIZE", "SHARED", "AGE", "WHERE", "METRICS", "NOTES")]
     rows += [
         (

@@ -94,3 +94,10 @@ def test_calls_out_of_order_say_what_is_missing():
     for again in (scaler.step, scaler.unscale_):
         with pytest.raises(RuntimeError, match=r"Call update\(\)"):
             again(optimizer)
+
+
+def test_a_setter_refuses_what_the_constructor_does():
+    scaler = dlrt.GradScaler()
+    with pytest.raises(ValueError, match="growth_interval must be at least 1"):
+        scaler.set_growth_interval(0)
+    assert scaler.get_growth_interval() == 2000

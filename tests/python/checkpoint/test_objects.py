@@ -253,7 +253,8 @@ def test_what_a_module_refuses_leaves_the_other_weights_alone_or_is_skipped(run)
     save(run, dict(model=saved))
     before = model[0].weight.clone()
     with pytest.raises(
-        dlrt.CheckpointError, match=r"(?s)1\.bias is \[3\] in the checkpoint.*own loader refused"
+        dlrt.CheckpointError,
+        match=r"(?s)1\.bias is \[3\] in the checkpoint.*load_state_dict refused",
     ):
         restore(run, dict(model=model))
     assert torch.equal(model[0].weight, before)

@@ -325,3 +325,34 @@ def test_a_version_2_checkpoint_opens():
     assert state["notes"] == {"rank": 0}
     others = dlrt._C.read_checkpoint(ROOT / "tests/formats/2")["ranks"]
     assert others[1][0].tolist() == [11, 11, 11] and others[1][-1] == {"rank": 1}
+
+
+def write_foreign_checkpoints(folder):
+    import torch.distributed.checkpoint as dcp
+    from safetensors.torch import save_file
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    state = spread("fsdp")
+    state["model"](torch.arange(5)).sum().backward()
+    state["optimizer"].step()
+    weights, moments = get_state_dict(state["model"], state["optimizer"])
+    dcp.save(dict(model=weights, optimizer=moments), checkpoint_id=folder / "dcp")
+    weights = {key: whole(each) for key, each in weights.items() if key != "head.weight"}
+    if dist.get_rank() == 0:
+        save_file(weights, folder / "a.safetensors")
+    return everything(state)
+
+
+def start_from(run, source, kind):
+    state = spread(kind, seed=1)
+    restore(run, {name: state[name] for name in ("model", "optimizer")}, source=source)
+    return everything(state)
+
+
+def test_a_sharded_model_starts_from_dcp_or_safetensors_on_other_ranks(run, tmp_path):
+    saved, _ = on_ranks(2, write_foreign_checkpoints, tmp_path)
+    for kind in ("fsdp", "zero"):
+        for loaded in on_ranks(3, start_from, run, tmp_path / "dcp", kind):
+            assert_same(loaded, saved)
+    for weights, moments, _ in on_ranks(3, start_from, run, tmp_path / "a.safetensors", "fsdp"):
+        assert_same((weights, moments), (saved[0], {}))

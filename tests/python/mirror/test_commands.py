@@ -67,7 +67,11 @@ def test_ls_goes_on_without_a_remembered_mirror_that_is_out_of_reach(run, state,
     shutil.rmtree(tmp_path / "mirror")
     (tmp_path / "mirror").touch()
     code, output, errors = command("ls", run)
-    assert code == 0 and output.count(" here ") == 3 and "the mirror is left out" in errors
+    assert (
+        code == 0
+        and output.count(" here ") == 3
+        and "the mirror's checkpoints are not listed" in errors
+    )
     assert command("ls", run, "--mirror", tmp_path / "mirror")[0] == 2
 
 
@@ -140,7 +144,7 @@ def test_export_chooses_by_a_metric_and_says_what_it_cannot_do(run, state, tmp_p
     assert "--only" in command("export", run, out, "--force", "--only", "ema")[2]
     assert out.read_bytes() == kept
     assert "left out" in command("export", run, out, "--force", "--only", "optimizer")[2]
-    assert "must end in" in command("export", run, tmp_path / "out.onnx")[2]
+    assert "that ends in" in command("export", run, tmp_path / "out.onnx")[2]
     save(tmp_path / "numpy", {"x": {"a": np.ones(2)}})
     assert "weights_only=False" in command("export", tmp_path / "numpy", tmp_path / "a.pt")[2]
 
@@ -150,3 +154,39 @@ def test_a_place_with_no_checkpoint_is_an_error_and_is_not_made(tmp_path, words,
     monkeypatch.chdir(tmp_path)
     code, _, errors = command(*words.split(), "absent", *["a.pt"] * (words == "export"))
     assert code == 2 and "holds no checkpoint" in errors and not any(tmp_path.iterdir())
+
+
+def test_load_takes_one_tensor_or_submodule_and_reads_nothing_else(run):
+    state = small_state() | dict(log={"a/b": [1, {"c": 2, "d": 3}], "e": 4})
+    train(state)
+    checkpoint = save(run, state)
+    flip(checkpoint / "optimizer.safetensors")
+    weights = state["model"].state_dict()
+    assert_same(dlrt.load(run, only="model/3.bias"), {"model": {"3.bias": weights["3.bias"]}})
+    assert list(dlrt.load(run, only="model/0")["model"]) == ["0.weight", "0.bias"]
+    assert dlrt.load(run, only=["log/a/b/1/c", "log/e"]) == {"log": {"a/b": {1: {"c": 2}}, "e": 4}}
+    with pytest.raises(dlrt.CheckpointError, match=r'no "model/3.b". model has 0.weight, 0.bias'):
+        dlrt.load(run, only="model/3.b")
+
+
+def test_load_takes_a_path_that_is_not_utf8(tmp_path):
+    dlrt.save(dict(epoch=3), path := tmp_path / "caf\udce9")
+    assert dlrt.load(path) == dict(epoch=3)
+
+
+def test_ls_of_a_folder_lists_its_runs_and_single_checkpoints(tmp_path):
+    save(tmp_path / "a", small_state(), 5)
+    newest = save(tmp_path / "sweep/lr=1/checkpoints", small_state(), 7)
+    dlrt.save(small_state(), tmp_path / "best")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/manifest.json").write_text("{}")
+    runs = facts("ls", tmp_path)["runs"]
+    assert [(r["path"], r["status"], r["step"], r["checkpoints"]) for r in runs] == [
+        ("a", "finished", 5, 1),
+        ("best", "single checkpoint", None, 1),
+        ("sweep/lr=1/checkpoints", "finished", 7, 1),
+    ]
+    assert runs[2]["bytes"] == pytest.approx(sum(p.stat().st_size for p in newest.iterdir()), 0.05)
+    assert command("ls", tmp_path)[1].splitlines()[1].split()[:4] == ["a", "finished", "5", "1"]
+    assert "single checkpoint" in command("ls", tmp_path / "best")[1]
+    assert command("ls", tmp_path / "site")[0] == 2

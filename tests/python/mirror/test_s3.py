@@ -201,3 +201,24 @@ def test_stage_brings_a_dataset_once_and_mends_what_is_missing(
         assert "Name a directory" in stage(into=taken) and found() == files
     assert "nothing at" in stage(f"{bucket}/se", tmp_path / "none")
     assert stage(f"{bucket}/set2/x", tmp_path / "one") == 1 and (tmp_path / "one/x").exists()
+
+
+def test_a_prefix_of_runs_is_listed_and_an_export_there_starts_another_run(run, bucket, tmp_path):
+    state = small_state()
+    with dlrt.CheckpointManager(run, state, mirror=f"{bucket}/sweep/a") as checkpoints:
+        train_and_save(checkpoints, state, 1)
+    (found,) = json.loads(command("ls", bucket, "--json")[1])["runs"]
+    assert (found["path"], found["status"], found["step"]) == ("sweep/a", "finished", 1)
+
+    dlrt.restore(restored := small_state(), f"{bucket}/sweep/a")
+    assert_same(snapshot(restored), snapshot(state))
+
+    out = f"{bucket}/out/model.safetensors"
+    assert command("export", run, out)[0] == 0
+    code, _, errors = command("export", run, out)
+    assert (code, "--force" in errors) == (2, True)
+    model = small_state()["model"]
+    with dlrt.CheckpointManager(tmp_path / "b", dict(model=model)) as checkpoints:
+        checkpoints.restore(source=out)
+    assert_same(model.state_dict(), state["model"].state_dict())
+    assert not list(tmp_path.glob("b/**/*.safetensors"))

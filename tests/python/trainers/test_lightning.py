@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import dlrt
+import example_data
 from helpers import ROOT, eventually
 from launching import on_ranks
-from loading import shared_data
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -59,9 +59,9 @@ def sigterm_to_all(watcher):
     eventually(lambda: watcher.notice)
 
 
-def test_mnist_survives_a_notice_and_a_sigterm_and_ends_on_the_planned_step(run, server):
+def test_mnist_survives_a_notice_and_a_sigterm_and_ends_on_the_planned_step(run, server, tmp_path):
     mnist = runpy.run_path(str(ROOT / "examples" / "mnist.py"))
-    x, y = mnist["read_split"](shared_data("mnist"), "t10k")
+    x, y = mnist["read_split"](example_data.mnist(tmp_path), "t10k")
     samples = torch.utils.data.TensorDataset(x[:8000], y[:8000])
     handler = signal.getsignal(signal.SIGTERM)
 

@@ -8,9 +8,6 @@
 // How a live tree says that the ranks hold different pieces of it. No such tag is ever stored.
 namespace dlrt {
 
-/// `Tagged{spread_tag, {dict}}`: a dict of which each rank has some entries.
-constexpr const char* spread_tag = "dlrt.spread";
-
 /// `Tagged{private_tag, {tree}}`: a part of an object's tree that is each rank's own.
 constexpr const char* private_tag = "dlrt.private";
 

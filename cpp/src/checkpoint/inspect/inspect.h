@@ -14,6 +14,11 @@ namespace dlrt {
 /// `mirror`, it looks in the one that the run last had, and only warns if it cannot.
 Value list_checkpoints(const std::string& location, std::optional<std::string> mirror);
 
+/// The runs and single checkpoints under a prefix, or up to `max_run_depth` folders below a
+/// directory. Each is a dict of "path", "status", "step", "checkpoints", "bytes" and "time".
+Value list_runs(const std::string& location);
+constexpr int max_run_depth = 4;
+
 /// Reads every checkpoint there, oldest first. Gives `report` each one's name, a "verdict" of
 /// "good", "damaged" or "partial", and any "problem".
 void verify_checkpoints(const std::string& location,
@@ -26,5 +31,9 @@ Value set_pinned(const std::string& location, std::optional<int64_t> step,
 
 /// Writes an ordinary safetensors file, durably. The tensors must be on the CPU.
 void write_safetensors(const Path& file, const NamedTensors& tensors);
+
+// In these two, `folder` is a URL. The file keeps its name there.
+bool has_object(const std::string& folder, const std::string& name);
+void upload_file(const Path& file, const std::string& folder);
 
 }  // namespace dlrt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include <unordered_map>
@@ -13,6 +14,15 @@ namespace dlrt {
 class CheckpointReader {
  public:
   CheckpointReader(FileSystem& given, Path directory);
+
+  using ReadBox = std::function<at::Tensor(size_t tensor, const std::vector<int64_t>& offset,
+                                           const std::vector<int64_t>& shape)>;
+  /// For another library's checkpoint, whose manifest lists no files. `read` gives its tensors.
+  CheckpointReader(FileSystem& given, Path source, Manifest made, ReadBox read)
+      : disk(given),
+        path(std::move(source)),
+        manifest(std::move(made)),
+        read_imported(std::move(read)) {}
 
   /// How many wrote it.
   int ranks() const { return std::max(static_cast<int>(manifest.parts.size()), 1); }
@@ -35,6 +45,7 @@ class CheckpointReader {
   FileSystem& disk;
   const Path path;
   Manifest manifest;
+  const ReadBox read_imported;  ///< Null for dlrt's own.
   /// Names of damaged files, of which a reader takes only what the live tensors do not have.
   std::set<std::string> avoided;
 

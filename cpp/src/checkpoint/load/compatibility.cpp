@@ -5,6 +5,7 @@
 
 #include "checkpoint/format/dtypes.h"
 #include "checkpoint/state/tree_edit.h"
+#include "support/optimizer_tree.h"
 #include "support/report.h"
 #include "support/tree.h"
 
@@ -109,81 +110,71 @@ Compatibility check_model(const Stateful& model, const Value& live, const Value&
   return compatibility;
 }
 
-/// From an optimizer's `[group, size, size, …]` for a parameter.
-std::string describe_place(const Value& place) {
-  std::vector<int64_t> numbers;
-  for (const Value& number : place.as<Value::List>()) numbers.push_back(number.as<int64_t>());
-  if (numbers.empty()) fail("a parameter has no group");
-  return fmt::format("[{}] of group {}", fmt::join(std::span(numbers).subspan(1), ", "),
-                     numbers.front());
+/// Each parameter's shape and group in words, by its name.
+Value describe_parameters(const OptimizerTree& tree) {
+  Value::Dict described;
+  for (const auto& [name, group, shape] : tree.parameters)
+    described.emplace_back(name, fmt::format("[{}] of group {}", fmt::join(shape, ", "), group));
+  return described;
 }
 
-Compatibility check_optimizer(const Value& live, const Value& saved) {
+Compatibility check_optimizer(const OptimizerTree& live, OptimizerTree saved) {
   Compatibility compatibility;
-  const auto kind = [](const Value& tree) {
-    return fmt::format("{} with {} parameter group(s)", tree.at("class").as<std::string>(),
-                       tree.at("param_groups").as<Value::List>().size());
+  const auto kind = [](const OptimizerTree& tree) {
+    return fmt::format("{} with {} parameter group(s)", tree.class_name, tree.param_groups.size());
   };
   if (kind(live) != kind(saved)) {
     compatibility.problems.push_back(differs("It", kind(saved), kind(live), "program"));
-    if (live.at("class").as<std::string>() != saved.at("class").as<std::string>())
-      return compatibility;
+    if (live.class_name != saved.class_name) return compatibility;
   }
 
   std::unordered_set<std::string> fitting;
   const auto compare = [&](const std::string& name, const Value* own, const Value* stored) {
     if (own == nullptr || stored == nullptr)
       return compatibility.problems.push_back(is_only_in(name, own != nullptr, "optimizer"));
-    const std::string here = describe_place(*own);
-    if (const std::string there = describe_place(*stored); here != there) {
+    const auto& here = own->as<std::string>();
+    if (const auto& there = stored->as<std::string>(); here != there) {
       compatibility.problems.push_back(differs(name, there, here, "optimizer"));
     } else {
       fitting.insert(name);
     }
   };
-  match_names(live.at("parameters"), saved.at("parameters"), compare);
+  match_names(describe_parameters(live), describe_parameters(saved), compare);
 
-  if (const Value* held = live.find("held")) {  // The rest of the state is other ranks'.
-    const ByName own = by_name(*held);
+  if (live.held) {  // The rest of the state is other ranks'.
+    const Value held = *live.held;
+    const ByName own = by_name(held);
     std::erase_if(fitting, [&](const std::string& name) { return !own.contains(name); });
   }
-
-  Value::Dict tree = saved.as<Value::Dict>();
-  for (auto& [key, value] : tree) {
-    if (key.as<std::string>() == "param_groups") {
-      Value::List groups = live.at("param_groups").as<Value::List>();
-      const auto& stored = value.as<Value::List>();
-      std::copy_n(stored.begin(), std::min(stored.size(), groups.size()), groups.begin());
-      value = std::move(groups);
-    }
-    if (key.as<std::string>() != "state") continue;
-    Value::Dict moments = value.as<Value::Dict>();
-    std::erase_if(moments, [&](const std::pair<Value, Value>& entry) {
-      return !fitting.contains(entry.first.as<std::string>());
-    });
-    value = std::move(moments);
-  }
-  compatibility.state = std::move(tree);
+  std::erase_if(saved.state, [&](const std::pair<Value, Value>& entry) {
+    return !fitting.contains(entry.first.as<std::string>());
+  });
+  Value::List groups = live.param_groups;
+  std::copy_n(saved.param_groups.begin(), std::min(saved.param_groups.size(), groups.size()),
+              groups.begin());
+  saved.param_groups = std::move(groups);
+  compatibility.state = saved.to_value();
   return compatibility;
 }
 
 Compatibility check_by_role(const Stateful& object, const Value& live, const Value& saved) {
   if (object.role() == Stateful::Role::Model) return check_model(object, live, saved);
   Compatibility compatibility{.problems = object.mismatches(saved)};
-  bool loadable = compatibility.problems.empty();
+  if (!compatibility.problems.empty()) return compatibility;
   if (object.role() == Stateful::Role::Optimizer)
-    return loadable ? check_optimizer(live, saved) : compatibility;
+    return check_optimizer(OptimizerTree::from(live), OptimizerTree::from(saved));
   if (live.get_if<at::Tensor>() != nullptr && describe_form(saved).empty())
     fail("the checkpoint has {}, and the program a tensor", saved.describe());
   if (const auto difference = form_differs("It", live, saved, "program")) {
     compatibility.problems.push_back(*difference);
-    loadable = false;
-  } else if (live.get_if<Value::Dict>() != nullptr) {
+    return compatibility;
+  }
+  if (live.get_if<Value::Dict>() != nullptr) {
     saved.as<Value::Dict>();
   } else {
     compare_types("It", live, saved, "program", compatibility);
   }
-  if (loadable) compatibility.state = saved;
+  compatibility.state = saved;
   return compatibility;
 }
 
@@ -191,6 +182,10 @@ Compatibility check_by_role(const Stateful& object, const Value& live, const Val
 
 Compatibility check_compatibility(const Stateful& object, const Value& live, const Value& saved) {
   try {
+    if (object.role() == Stateful::Role::Optimizer && OptimizerTree::is_torch_form(saved))
+      return check_by_role(
+          object, live,
+          OptimizerTree::from_torch_form(saved, OptimizerTree::from(live)).to_value());
     return check_by_role(object, live, saved);
   } catch (const Error& error) {
     return {.problems = {

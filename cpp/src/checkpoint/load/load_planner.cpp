@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "support/optimizer_tree.h"
 #include "support/tree.h"
 
 namespace dlrt {
@@ -31,14 +32,14 @@ const Shard* LoadPlanner::shard_for(const at::Tensor& stand_in) const {
   return found != shards_.end() ? &found->second.second : nullptr;
 }
 
-/// A new optimizer has no state to show how it is cut, so it lists its parameters under "held".
+/// A new optimizer has no state to show how it is cut, so it lists the parameters that it holds.
 const Shard* LoadPlanner::shard_of_parameter(const std::string& path,
                                              const Targets& targets) const {
-  constexpr std::string_view state = "/state/";
-  if (shards_.empty() || !path.starts_with(state)) return nullptr;
-  for (std::string name = "/" + path.substr(state.size()); !name.empty();
-       name.resize(name.rfind('/'))) {
-    if (const auto held = targets.find("/held" + name); held != targets.end()) {
+  if (shards_.empty() || !path.starts_with(OptimizerTree::state_path)) return nullptr;
+  for (std::string name =
+           std::string(OptimizerTree::held_path) + path.substr(OptimizerTree::state_path.size());
+       name.starts_with(OptimizerTree::held_path); name.resize(name.rfind('/'))) {
+    if (const auto held = targets.find(name); held != targets.end()) {
       return shard_for(held->second);
     }
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "support/device.h"
-#include "support/tree.h"
+#include "support/optimizer_tree.h"
 
 namespace dlrt {
 
@@ -17,9 +17,10 @@ Placement::Placement(const Stateful& object, const Value& live) {
 
   if (object.role() != Stateful::Role::Optimizer) return;
   const std::vector<at::Tensor> parameters = object.parameters();
-  const auto& names = live.at("parameters").as<Value::Dict>();
+  const std::vector<OptimizerTree::Parameter> names = OptimizerTree::from(live).parameters;
   for (size_t i = 0; i < std::min(names.size(), parameters.size()); ++i) {
-    by_parent_.emplace("/state/" + path_part(names[i].first), parameters[i].device());
+    by_parent_.emplace(std::string(OptimizerTree::state_path) + names[i].name,
+                       parameters[i].device());
   }
 }
 

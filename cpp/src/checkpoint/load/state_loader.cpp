@@ -2,24 +2,32 @@
 
 #include <algorithm>
 
+#include "checkpoint/load/key_mapping.h"
+#include "checkpoint/load/selection.h"
 #include "support/report.h"
 #include "support/tree.h"
 
 namespace dlrt {
 namespace {
 
-SavedRanks saved_ranks(CheckpointReader& checkpoint, LoadPlanner& load_planner,
-                       const std::string& name, const RankGroup& ranks) {
-  const auto state_of = [&checkpoint, &load_planner, &name](int rank) {
-    return load_planner.with_stand_ins(checkpoint.view(rank).state.at(name), name);
-  };
-  return {checkpoint.ranks(), state_of, ranks.rank(), ranks.size()};
+CheckpointReader::View renamed_view(CheckpointReader& checkpoint, int rank,
+                                    const KeyMapping& mapping) {
+  CheckpointReader::View view = checkpoint.view(rank);
+  Value::Dict state = mapping.with_entry_names(view.state).as<Value::Dict>();
+  for (auto& [name, tree] : state) {
+    if (const Stateful* object = mapping.object_named(path_part(name)))
+      tree = mapping.with_keys(*object, tree);
+  }
+  view.state = std::move(state);
+  view.script = mapping.with_entry_names(view.script);
+  return view;
 }
 
 }  // namespace
 
 StateLoader::StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, const State& objects,
-                         Stateful* random, ScriptStart& start, bool strict, Staging& staging)
+                         Stateful* random, ScriptStart& start, bool strict, Staging& staging,
+                         const RenameKey& rename)
     : path_(checkpoint.path),
       strict_(strict),
       load_planner_(checkpoint, staging, ranks.size() > 2),
@@ -27,18 +35,26 @@ StateLoader::StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, c
       start_(start) {
   const int rank = ranks.rank();
   const bool is_new_rank = rank >= checkpoint.ranks();
-  const CheckpointReader::View saved = checkpoint.view(is_new_rank ? 0 : rank);
+  const KeyMapping mapping(objects, rename);
+  const auto view_of = [&](int each) {
+    return rename ? renamed_view(checkpoint, each, mapping) : checkpoint.view(each);
+  };
+  const CheckpointReader::View saved = view_of(is_new_rank ? 0 : rank);
   for (const auto& [name, object] : objects) {
     if (is_new_rank && object->is_per_rank()) {
       warnings_.push_back(
-          fmt::format("rank {} keeps \"{}\" as it is: only {} rank(s) saved theirs.", rank, name,
-                      checkpoint.ranks()));
+          fmt::format("rank {} did not restore \"{}\", which is per rank: the checkpoint was saved "
+                      "by only {} rank(s).",
+                      rank, name, checkpoint.ranks()));
       continue;
     }
     Load load = plan(name, *object, saved);
     if (!load.compatibility.state) continue;
+    const auto state_of = [&](int each) {
+      return load_planner_.with_stand_ins(view_of(each).state.at(load.name), load.name);
+    };
     if (auto merged = object->reshard(*load.compatibility.state,
-                                      saved_ranks(checkpoint, load_planner_, name, ranks))) {
+                                      {checkpoint.ranks(), state_of, rank, ranks.size()})) {
       load.compatibility.state = std::move(merged);
       load.is_resharded = true;
     }
@@ -61,17 +77,22 @@ StateLoader::StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, c
 StateLoader::Load StateLoader::plan(const std::string& name, Stateful& object,
                                     const CheckpointReader::View& saved) {
   Load load{name, &object};
-  load.compatibility.problems = {"The checkpoint holds nothing of that name."};
   if (const Value* stored = saved.state.find(name)) {
     const Value* record = saved.script.find(name);
     const Value* settings = record != nullptr ? record->find("settings") : nullptr;
     if (record != nullptr) load.record = *record;
-    const Value tree = load_planner_.with_stand_ins(*stored, name);
+    Value tree = load_planner_.with_stand_ins(*stored, name);
+    // A module's state_dict() that was saved as a plain value.
+    if (object.role() == Stateful::Role::Model && dict_in(tree) != nullptr)
+      tree = Value::Dict(entries_of(tree));
     load.live = load_planner_.with_whole_shapes(
         object.outline_for(tree, settings != nullptr ? *settings : Value()));
     load.compatibility =
         check_compatibility(object, object.role() == Stateful::Role::Other ? Value() : load.live,
                             start_.with_new_keys(name, tree, load.live, record));
+  } else {
+    load.compatibility.problems = {fmt::format(
+        "The checkpoint holds nothing of that name. It has {}.", listed_keys(saved.state))};
   }
   refuse_or_warn(name, load.compatibility.problems, load.compatibility.state.has_value());
   return load;
@@ -86,8 +107,9 @@ void StateLoader::refuse_or_warn(const std::string& name, const std::vector<std:
         "cannot restore {}:{}\n  Nothing was changed. To load the rest, pass strict=False.",
         subject, indented(problems));
   }
-  warnings_.push_back(fmt::format("{} {}:{}", loads_the_rest ? "restored what fits of" : "skipped",
-                                  subject, indented(problems)));
+  warnings_.push_back(
+      fmt::format("{} {}:{}", loads_the_rest ? "restored only the matching parts of" : "skipped",
+                  subject, indented(problems)));
 }
 
 void StateLoader::bind(Load& load, bool is_new_rank) {
@@ -119,8 +141,8 @@ void StateLoader::ask_modules(Load& load) {
     load.compatibility.state = load.compatibility.proposal;
   } catch (const std::exception& error) {
     const std::string_view said = error.what();
-    load.compatibility.doubts.push_back(
-        fmt::format("Its own loader refused that: {:.400}", said.substr(0, said.find("\n\n"))));
+    load.compatibility.doubts.push_back(fmt::format(
+        "The model's own load_state_dict refused it: {:.400}", said.substr(0, said.find("\n\n"))));
     if (strict_) {
       fail<CheckpointError>(
           "cannot restore \"{}\" from {}:{}\n  To load the rest, pass strict=False.", load.name,
@@ -157,18 +179,10 @@ Value load_tree(CheckpointReader& checkpoint, Staging& staging,
     return load_planner.with_tensors(load_planner.with_stand_ins(tree, ""), {});
   };
   const CheckpointReader::View first = checkpoint.view(0);
-  Value::Dict state;
-  std::vector<std::string> names;
-  for (const auto& [name, tree] : first.state.as<Value::Dict>()) {
-    names.push_back(path_part(name));
-    if (!only || std::ranges::count(*only, names.back()) > 0) state.emplace_back(name, bound(tree));
-  }
-  for (const std::string& name : only.value_or(names)) {
-    if (std::ranges::count(names, name) > 0) continue;
-    fail<CheckpointError>("the checkpoint of step {} has no \"{}\". It has {}.",
-                          checkpoint.manifest.step, name, fmt::join(names, ", "));
-  }
-  Value::Dict result{{"step", checkpoint.manifest.step}, {"state", std::move(state)}};
+  const std::string subject = checkpoint.path.filename();
+  Value::Dict result{
+      {"step", checkpoint.manifest.step},
+      {"state", bound(only ? selected_parts(first.state, *only, subject) : first.state)}};
 
   Value::Dict others;
   for (int rank = 1; !only && rank < checkpoint.ranks(); ++rank) {

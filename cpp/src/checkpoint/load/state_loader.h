@@ -14,7 +14,8 @@ class StateLoader {
   /// Reads and verifies what `objects` need. Changes none of them. `random` is null unless the
   /// whole state is restored. Throws `CorruptionError`, or a `CheckpointError` for a mismatch.
   StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, const State& objects,
-              Stateful* random, ScriptStart& start, bool strict, Staging& staging);
+              Stateful* random, ScriptStart& start, bool strict, Staging& staging,
+              const RenameKey& rename = {});
 
   void apply();
 
@@ -46,7 +47,7 @@ class StateLoader {
 };
 
 /// The checkpoint's whole state, in new tensors on the CPU, as `read_checkpoint` gives it.
-/// With `only`, just those of its objects.
+/// With `only`, just those of its objects or of their parts.
 Value load_tree(CheckpointReader& checkpoint, Staging& staging,
                 const std::optional<std::vector<std::string>>& only = std::nullopt);
 

@@ -1,6 +1,7 @@
 #include "checkpoint/load/tensor_reader.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/grad_mode.h>
 
 #include <atomic>
 
@@ -82,6 +83,10 @@ void TensorReader::check(size_t tensor) {
 void TensorReader::add(size_t tensor, const std::vector<Chunk>& chunks, const at::Tensor& into,
                        const Shard* box, bool live) {
   devices_.push_back(into.device());
+  if (checkpoint_.read_imported) {
+    imports_.push_back(
+        {tensor, box != nullptr ? box->offset : std::vector<int64_t>(into.dim()), into, live});
+  }
   for (const Chunk& chunk : chunks) {
     Item item{checkpoint_.manifest.tensors[tensor].name, chunk.hash, into, live};
     Excerpt excerpt{chunk.shape};
@@ -95,6 +100,15 @@ void TensorReader::add(size_t tensor, const std::vector<Chunk>& chunks, const at
     if (item.into.sizes() != chunk.shape) item.excerpt = std::move(excerpt);
     sources_.at(chunk.file).extents.push_back({chunk.begin, chunk.bytes, items_.size()});
     items_.push_back(std::move(item));
+  }
+}
+
+void TensorReader::copy_imports(bool live) {
+  const at::NoGradGuard no_grad;
+  for (const Import& each : imports_) {
+    if (each.live != live || each.into.numel() == 0) continue;
+    each.into.detach().copy_(
+        checkpoint_.read_imported(each.tensor, each.offset, each.into.sizes().vec()));
   }
 }
 
@@ -151,6 +165,7 @@ void TensorReader::verify() {
     throw CorruptionError(fmt::format("{}: No such file or directory", missing_.front().string()),
                           missing_);
   }
+  if (checkpoint_.read_imported) return copy_imports(/*live=*/false);
   side_ = staging_.connect(devices_);
   side_.follow_current();  // Fence: a new tensor's memory may have an earlier owner still at work.
   avoid_damaged_files();
@@ -163,6 +178,7 @@ void TensorReader::verify() {
 }
 
 void TensorReader::apply() {
+  if (checkpoint_.read_imported) return copy_imports(/*live=*/true);
   side_.follow_current();  // Fence: work that is under way ends before its tensors are overwritten.
   for (const at::Tensor& tensor : overwritten_) {
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
@@ -200,7 +216,7 @@ void TensorReader::read_pieces(Pass pass) {
     } catch (const std::system_error& error) {
       throw_unreadable(error, path);
     }
-    throw CorruptionError(path.string() + " is cut short", {path});
+    throw CorruptionError(path.string() + " is truncated", {path});
   };
   Hasher hasher;
   const auto check = [&](size_t index) {

@@ -56,12 +56,20 @@ class TensorReader {
     bool has_live = false;
     Staging::Slab slab;
   };
+  /// A box of a tensor in another library's checkpoint, which has no checksums.
+  struct Import {
+    size_t tensor = 0;
+    std::vector<int64_t> offset;
+    at::Tensor into;
+    bool live = false;
+  };
   enum class Pass { Verify, VerifyAndHold, Apply };
 
   void open(size_t file, Access access);
   std::vector<Chunk> open_chunks(size_t tensor, const Shard* box);
   void add(size_t tensor, const std::vector<Chunk>& chunks, const at::Tensor& into,
            const Shard* box, bool live);
+  void copy_imports(bool live);
   bool holds_already(const Item& item);
   void avoid_damaged_files();
   std::vector<Piece> cut_into_pieces();
@@ -76,6 +84,7 @@ class TensorReader {
   std::map<size_t, Source> sources_;
   std::vector<Path> missing_;
   std::vector<Item> items_;
+  std::vector<Import> imports_;
   std::vector<at::Tensor> overwritten_;
   bool held_ = false;
   std::vector<Piece> pieces_;

@@ -31,7 +31,7 @@ void Preemption::announce() {
   committer_.hurry();
   if (!ranks_.leads()) return;
   log_info("stopping after step {}, on {}", steps_.current(),
-           watcher_ ? watcher_->stop_reason() : "another rank's notice");
+           watcher_ ? watcher_->stop_reason() : "another rank's preemption notice");
 }
 
 void Preemption::stop_after_step(bool expects_more) {

@@ -82,9 +82,10 @@ RemoteRun::Owed RemoteRun::owed(const std::vector<Entry>& local) const {
     return names;
   };
   const auto replaced = expired_under(retention_);
-  const auto unpinned = retention_.keep_last
-                            ? expired_under({1, retention_.keep_every, retention_.keep_best})
-                            : replaced;
+  const auto unpinned =
+      retention_.keep_last
+          ? expired_under({1, retention_.keep_every, retention_.keep_best, retention_.keep_rule})
+          : replaced;
 
   const Lineage* lineage = newest_lineage(all, nullptr);
   const auto pins = given_up_.empty()

@@ -14,8 +14,7 @@ Location::Location(const std::string& location, const std::shared_ptr<FileSystem
   if (!is_remote && disk->status(path)) {
     fail<CheckpointError>(
         "{} is a file, and dlrt's checkpoints are directories. If torch.save wrote it, read it "
-        "with "
-        "torch.load.",
+        "with torch.load, or pass it to a CheckpointManager's restore(source=...).",
         path.string());
   }
   // Rank 0's answer, since another may see the disk as it was a while ago.

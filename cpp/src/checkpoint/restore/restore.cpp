@@ -4,7 +4,9 @@
 
 #include "checkpoint/format/environment.h"
 #include "checkpoint/format/file_names.h"
+#include "checkpoint/load/import.h"
 #include "checkpoint/load/state_loader.h"
+#include "checkpoint/restore/foreign_source.h"
 #include "checkpoint/restore/location.h"
 #include "support/report.h"
 
@@ -42,10 +44,10 @@ class Restoring {
   CheckpointFinder::Load load() {
     return [this](CheckpointReader& stored) {
       state_loader_.reset();  // It may hold all the staging memory.
-      state_loader_ =
-          std::make_unique<StateLoader>(stored, target_.ranks, selected(target_.state, options_),
-                                        options_.only ? nullptr : &target_.random, target_.start,
-                                        options_.strict, target_.staging);
+      state_loader_ = std::make_unique<StateLoader>(
+          stored, target_.ranks, selected(target_.state, options_),
+          options_.only || stored.read_imported ? nullptr : &target_.random, target_.start,
+          options_.strict, target_.staging, options_.rename);
       const bool read_all = options_.strict && !options_.only &&
                             stored.ranks() == target_.ranks.size() && stored.avoided.empty();
       own_ = read_all ? std::optional(stored.written_by(target_.ranks.rank())) : std::nullopt;
@@ -67,13 +69,16 @@ class Restoring {
   void report(const CheckpointReader& stored) const {
     const Manifest& manifest = stored.manifest;
     const std::string where = options_.source.value_or(stored.path);
-    if (options_.only) {
+    if (options_.only && stored.read_imported) {
+      log_info("loaded {} from {}", fmt::join(*options_.only, ", "), where);
+    } else if (options_.only) {
       log_info("loaded {} of step {} from {}", fmt::join(*options_.only, ", "), manifest.step,
                where);
     } else {
       const bool resumes = !options_.source && !options_.best;
       log_info("{} step {} from {}", resumes ? "resumed at" : "loaded", manifest.step, where);
     }
+    if (stored.read_imported) return;
     const auto description = describe(manifest);
     for (const std::string& name : description->names) {
       if (options_.source || std::ranges::count(target_.state, name, &State::value_type::first) > 0)
@@ -87,7 +92,7 @@ class Restoring {
     }
     if (const auto changes = changes_since(manifest.environment, target_.ranks.size());
         !options_.only && !changes.empty()) {
-      warn("{} was saved on a different set-up, so the run may not repeat to the bit:{}",
+      warn("{} was saved on a different set-up, so the run may not be reproduced bit for bit:{}",
            stored.path.string(), indented(changes));
     }
   }
@@ -98,11 +103,31 @@ class Restoring {
   std::optional<Manifest> own_;
 };
 
+void restore_foreign(const ForeignSource& source, FileSystem& disk, const RestoreTarget& target,
+                     RestoreOptions options, Restored& restored) {
+  ImportedCheckpoint imported;
+  std::optional<Restoring> restoring;
+  target.ranks.each_however_long("restore(source=)", [&] {
+    const RenameKey rename = std::exchange(options.rename, nullptr);
+    imported = import_checkpoint(disk, options.source.value_or(Path()), source.open(options),
+                                 selected(target.state, options), rename);
+    if (imported.only_model && !options.only) options.only = std::vector{*imported.only_model};
+    restoring.emplace(target, options).load()(*imported.reader);
+  });
+  target.ranks.each_however_long("restore(source=)", [&] {
+    if (restoring) restoring->apply(*imported.reader, restored);
+  });
+}
+
 }  // namespace
 
 void restore_source(RunDirectory& run, const RestoreTarget& target, const RestoreOptions& options,
                     Restored& restored) {
   const std::string cache = target.ranks.decide("restore(source=)", scratch_name);
+  if (const ForeignSource source(options.source.value_or(Path()), run.disk(), run.path() / cache,
+                                 target.ranks, target.topology);
+      source.is_foreign())
+    return restore_foreign(source, run.disk(), target, options, restored);
   Location place(options.source.value_or(Path()), run.shared_disk(), run.path() / cache,
                  target.ranks, target.topology);
   place.finder->loads_in_place = true;
@@ -116,6 +141,7 @@ void restore_source(RunDirectory& run, const RestoreTarget& target, const Restor
 Restored restore_run(RunDirectory& run, const RestoreTarget& target,
                      const RestoreOptions& options) {
   require(!(options.best && options.step), "a restore takes a step or the best, not both");
+  require(!options.rename || options.source, "rename applies to source=, which was not given");
   selected(target.state, options);  // A misspelt name is refused even with nothing to load.
   CheckpointFinder finder(run, target.mirror, target.ranks, target.topology);
   finder.loads_in_place = true;
@@ -123,13 +149,15 @@ Restored restore_run(RunDirectory& run, const RestoreTarget& target,
   Restored restored{finder.load_first_good(restoring.choice(), restoring.load())};
   const CheckpointFinder::Found& found = restored.found;
   if (found.passed) {
-    log_info("going back before step {}, so that what the script does after that step runs again",
-             found.passed->step);
+    log_info(
+        "resuming from before step {}, because the script's work after that step, such as an "
+        "evaluation, was interrupted and must run again",
+        found.passed->step);
   }
   if (options.step && !options.source && !found.is_explicit && target.ranks.leads()) {
     log_info(
-        "this run has been rolled back to step {} already, and goes on from there. To go back "
-        "again, pass again=True.",
+        "this run was already rolled back to step {}, so it resumes from its newest checkpoint. To "
+        "roll back again, pass again=True.",
         *options.step);
   }
   if (found.id) {

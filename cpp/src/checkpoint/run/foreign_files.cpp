@@ -1,5 +1,7 @@
 #include "checkpoint/run/foreign_files.h"
 
+#include <algorithm>
+#include <array>
 #include <deque>
 
 namespace dlrt {
@@ -8,9 +10,7 @@ namespace {
 constexpr size_t most_files_looked_at = 2000;
 
 bool is_foreign_checkpoint(FileSystem& disk, const Path& file) {
-  for (const char* extension : {".pt", ".pth", ".ckpt", ".safetensors", ".distcp"}) {
-    if (file.extension() == extension) return true;
-  }
+  if (has_checkpoint_extension(file)) return true;
   // Under any other name, torch.save's file is a zip whose first member is its pickle.
   std::string head(320, '\0');
   disk.open(file, Access::Cached)->read(0, std::as_writable_bytes(std::span(head)));
@@ -18,6 +18,11 @@ bool is_foreign_checkpoint(FileSystem& disk, const Path& file) {
 }
 
 }  // namespace
+
+bool has_checkpoint_extension(const Path& file) {
+  return std::ranges::count(std::array{".pt", ".pth", ".ckpt", ".safetensors", ".distcp"},
+                            file.extension()) > 0;
+}
 
 std::optional<Path> find_foreign_checkpoint(FileSystem& disk, const Path& directory) {
   std::deque<Path> queue{directory};

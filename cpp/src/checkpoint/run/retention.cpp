@@ -1,8 +1,10 @@
 #include "checkpoint/run/retention.h"
-#include "checkpoint/format/file_names.h"
 
 #include <algorithm>
 #include <cmath>
+
+#include "checkpoint/format/file_names.h"
+#include "support/report.h"
 
 namespace dlrt {
 namespace {
@@ -10,11 +12,11 @@ namespace {
 using Names = std::set<std::string>;
 
 /// A later save of a step replaces an earlier one, unless they lie on different branches.
-void pin_multiples(std::span<const Entry> entries, const Lineage& lineage, int64_t every,
-                   Names& kept) {
+void pin_steps(std::span<const Entry> entries, const Lineage& lineage,
+               const std::function<bool(int64_t)>& is_kept, Names& kept) {
   std::set<int64_t> replaced;
   for (const Entry& entry : entries) {
-    if (entry.id.step % every != 0) continue;
+    if (!is_kept(entry.id.step)) continue;
     const bool is_own = lineage.descends_from(entry.id, entry.job());
     if (replaced.contains(entry.id.step) && (is_own || !entry.is_resume_point())) continue;
     kept.insert(entry.id.name());
@@ -29,6 +31,27 @@ void pin_best(std::span<const Entry> entries, const Best& best, Names& kept) {
     if (entry.damaged || results.emplace(entry.id.step, entry.metrics.at(best.metric)).second) {
       kept.insert(entry.id.name());
     }
+  }
+}
+
+void pin_by_rule(std::span<const Entry> entries, const Lineage& lineage, const KeepRule& rule,
+                 Names& kept) {
+  std::map<int64_t, Metrics> steps;
+  for (const Entry& entry : entries) {
+    if (!entry.damaged) steps[entry.id.step].insert(entry.metrics.begin(), entry.metrics.end());
+  }
+  if (steps.empty()) return;
+  try {
+    const std::vector<int64_t> listed = rule(steps);
+    const std::set<int64_t> chosen(listed.begin(), listed.end());
+    pin_steps(entries, lineage, [&](int64_t step) { return chosen.contains(step); }, kept);
+    // The rule saw a step's metrics as one, so the save that has them stays too.
+    for (const Entry& entry : entries) {
+      if (chosen.contains(entry.id.step) && !entry.metrics.empty()) kept.insert(entry.id.name());
+    }
+  } catch (const std::exception& error) {
+    warn("keep_rule failed, so no checkpoint is pruned: {}", error.what());
+    for (const Entry& entry : entries) kept.insert(entry.id.name());
   }
 }
 
@@ -83,13 +106,16 @@ Names pinned(std::span<const Entry> newest_first, const Lineage& lineage, const 
     const auto newest = std::ranges::find_if(
         newest_first, [&](const Entry& entry) { return !entry.id.newer_than(rule.until); });
     std::vector<Entry> covered(newest, newest_first.end());
-    if (rule.every) pin_multiples(covered, lineage, *rule.every, kept);
+    if (const int64_t every = rule.every.value_or(0); every > 0)
+      pin_steps(covered, lineage, [&](int64_t step) { return step % every == 0; }, kept);
     if (!rule.best) continue;
     pin_best(covered, *rule.best, kept);
     // A better result on another branch does not displace this branch's best.
     std::erase_if(covered, std::not_fn(is_own));
     pin_best(covered, *rule.best, kept);
   }
+
+  if (policy.keep_rule) pin_by_rule(newest_first, lineage, policy.keep_rule, kept);
 
   std::vector<Entry> own_first(newest_first.begin(), newest_first.end());
   std::ranges::stable_partition(own_first, is_own);

@@ -6,6 +6,7 @@
 #include "checkpoint/format/shard.h"
 #include "checkpoint/format/storable.h"
 #include "checkpoint/format/tensor_bytes.h"
+#include "support/optimizer_tree.h"
 #include "support/report.h"
 #include "support/tree.h"
 
@@ -79,7 +80,9 @@ size_t FilePlanner::file_for(const std::string& name, const Stateful& object, Ov
   }
   if (object.role() != Stateful::Role::Optimizer) return common_file;
   const bool deferred = overlap == Overlap::Optimizer && object.fenced();
-  return add_file({.name = file, .prefix = name + "/state/", .deferred = deferred});
+  return add_file({.name = file,
+                   .prefix = name + std::string(OptimizerTree::state_path),
+                   .deferred = deferred});
 }
 
 Value FilePlanner::add_tensor(const std::string& path, const at::Tensor& tensor, size_t file) {

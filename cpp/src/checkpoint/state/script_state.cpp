@@ -8,6 +8,7 @@
 #include "checkpoint/format/shard.h"
 #include "checkpoint/format/storable.h"
 #include "support/fingerprint.h"
+#include "support/optimizer_tree.h"
 #include "support/tree.h"
 
 namespace dlrt {
@@ -147,7 +148,9 @@ BulkChecksum::BulkChecksum(const State& state) {
     const std::set<std::string> buffer_keys(listed.begin(), listed.end());
     const Value tree = object->state_dict();
     for (const auto& [key, value] : tree.as<Value::Dict>()) {
-      if (object->role() == Stateful::Role::Optimizer && path_part(key) == "param_groups") continue;
+      if (object->role() == Stateful::Role::Optimizer &&
+          path_part(key) == OptimizerTree::groups_key)
+        continue;
       const auto add = into(buffer_keys.contains(path_part(key)) ? moving : steady);
       by_tensor_size(name, value, add, add);
     }

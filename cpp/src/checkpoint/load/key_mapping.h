@@ -1,0 +1,25 @@
+#pragma once
+
+#include "dlrt/checkpoint.h"
+
+namespace dlrt {
+
+/// Applies a user's `RenameKey` to a saved state. Two keys that get one name are an error.
+class KeyMapping {
+ public:
+  /// With a null `rename`, it changes nothing.
+  KeyMapping(const State& objects, const RenameKey& rename) : objects_(objects), rename_(rename) {}
+
+  /// A dict by the entries' names. Those that the state has already are not offered for renaming.
+  Value with_entry_names(const Value& entries) const;
+  /// The tree of one object: a model's keys, or the names of an optimizer's parameters.
+  Value with_keys(const Stateful& object, const Value& tree) const;
+
+  const Stateful* object_named(const std::string& name) const;  ///< Or null.
+
+ private:
+  const State& objects_;
+  const RenameKey& rename_;
+};
+
+}  // namespace dlrt

@@ -1,0 +1,38 @@
+import pytest
+
+import dlrt
+from helpers import small_state, train
+
+
+def steps_kept(run, rule, **options):
+    state = small_state()
+    with dlrt.CheckpointManager(run, state, keep_last=1, keep_rule=rule, **options) as checkpoints:
+        for step in range(1, 10):
+            train(state)
+            checkpoints.save(step).record(loss=step % 3)
+            checkpoints.wait()
+    return checkpoints.steps()
+
+
+def test_a_rule_keeps_steps_here_and_in_the_mirror(run, tmp_path):
+    def powers_of_two(steps):
+        return (step for step in steps if step.bit_count() == 1)
+
+    assert steps_kept(run, powers_of_two, mirror=tmp_path / "mirror") == [1, 2, 4, 8, 9]
+    for place in (run, tmp_path / "mirror"):
+        assert dlrt.CheckpointManager(place, small_state()).steps() == [1, 2, 4, 8, 9]
+
+
+def test_a_rule_sees_metrics_and_may_let_a_step_go_later(run):
+    def two_newest_good(steps):
+        return [step for step in sorted(steps) if steps[step].get("loss") == 1][-2:]
+
+    assert steps_kept(run, two_newest_good) == [4, 7, 9]
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda steps: 1 / 0, lambda steps: None, lambda steps: [s > 2 for s in steps]]
+)
+def test_a_rule_that_fails_deletes_nothing(run, rule):
+    with pytest.warns(UserWarning, match="keep_rule failed"):
+        assert steps_kept(run, rule) == list(range(1, 10))
