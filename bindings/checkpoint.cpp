@@ -5,18 +5,6 @@
 #include "dlrt/meter.h"
 
 namespace dlrt::bindings {
-namespace {
-
-/// The library copies it on threads that must not wait for the GIL to do so.
-KeepRule shared_rule(KeepRule rule) {
-  if (!rule) return nullptr;
-  return [shared = std::make_shared<KeepRule>(std::move(rule))](const auto& steps) {
-    if (Py_IsInitialized() == 0) throw Error("Python has shut down");
-    return (*shared)(steps);
-  };
-}
-
-}  // namespace
 
 void bind_checkpoint(py::module_& module) {
   using Count = std::optional<int64_t>;
@@ -45,20 +33,20 @@ void bind_checkpoint(py::module_& module) {
                        std::shared_ptr<Stateful> generators, bool distributed,
                        const std::optional<Path>& mirror, double mirror_timeout,
                        bool skip_unchanged, std::shared_ptr<Meter> meter) {
-        const CheckpointOptions options{.every_steps = every_steps,
-                                        .every_seconds = every_seconds,
-                                        .max_steps = max_steps,
-                                        .retention = {keep_last, keep_every, std::move(keep_best),
-                                                      shared_rule(std::move(keep_rule))},
-                                        .watcher = std::move(watcher),
-                                        .overlap = overlap ? Overlap::Optimizer : Overlap::None,
-                                        .staging_bytes = staging_bytes,
-                                        .generators = std::move(generators),
-                                        .job = distributed ? current_job() : nullptr,
-                                        .mirror = mirror,
-                                        .mirror_timeout = mirror_timeout,
-                                        .skip_unchanged = skip_unchanged,
-                                        .meter = std::move(meter)};
+        const CheckpointOptions options{
+            .every_steps = every_steps,
+            .every_seconds = every_seconds,
+            .max_steps = max_steps,
+            .retention = {keep_last, keep_every, std::move(keep_best), std::move(keep_rule)},
+            .watcher = std::move(watcher),
+            .overlap = overlap ? Overlap::Optimizer : Overlap::None,
+            .staging_bytes = staging_bytes,
+            .generators = std::move(generators),
+            .job = distributed ? current_job() : nullptr,
+            .mirror = mirror,
+            .mirror_timeout = mirror_timeout,
+            .skip_unchanged = skip_unchanged,
+            .meter = std::move(meter)};
         return run([&] { return make_threaded<CheckpointManager>(directory, state, options); });
       }))
       .def("restore",

@@ -8,31 +8,25 @@
 namespace dlrt::bindings {
 namespace {
 
-/// An `Iteration` over a reader whose methods are Python's.
-struct PythonIteration final : BatchReader {
-  using Fields = std::optional<std::tuple<int64_t, int64_t, Batch, bool>>;
+/// A reader whose methods are Python's, for the length of one call. They are called with the GIL
+/// held, so that no guard is in the way when Python ends a daemon thread at exit.
+struct PythonReader final : BatchReader {
+  explicit PythonReader(py::handle given) : reader(given) {}
 
-  PythonIteration(Progress& progress, BatchTransfer& transfer, py::handle reader)
-      : seek_to(reader.attr("seek").cast<decltype(seek_to)>()),
-        read_next(reader.attr("read").cast<decltype(read_next)>()),
-        take(reader.attr("deliver").cast<decltype(take)>()),
-        iteration(progress, transfer, *this) {}
+  void seek(const Cursor& cursor) override { reader.attr("seek")(Cursor(cursor)); }
+  std::optional<Item> read() override { return item_of(reader.attr("read")(false)); }
+  std::optional<Item> try_read() override { return item_of(reader.attr("read")(true)); }
+  void deliver(Batch tensors) override { reader.attr("deliver")(tensors); }
+  void run_blocking(c10::function_ref<void()> work) override { run(work); }
 
-  void seek(const Cursor& cursor) override { seek_to(cursor); }
-  std::optional<Item> read() override { return item_of(read_next(false)); }
-  std::optional<Item> try_read() override { return item_of(read_next(true)); }
-  void deliver(Batch tensors) override { take(std::move(tensors)); }
-
-  static std::optional<Item> item_of(Fields fields) {
-    if (!fields) return std::nullopt;
-    auto& [position, samples, tensors, is_batch] = *fields;
+  static std::optional<Item> item_of(const py::object& fields) {
+    if (fields.is_none()) return std::nullopt;
+    auto [position, samples, tensors, is_batch] =
+        fields.cast<std::tuple<int64_t, int64_t, Batch, bool>>();
     return Item{position, samples, std::move(tensors), is_batch};
   }
 
-  std::function<void(Cursor)> seek_to;
-  std::function<Fields(bool is_ahead)> read_next;
-  std::function<void(Batch)> take;
-  Iteration iteration;
+  py::handle reader;
 };
 
 void bind_order(py::module_& module) {
@@ -133,12 +127,14 @@ void bind_transport(py::module_& module) {
         return self.read(source, samples);
       });
 
-  py::class_<PythonIteration>(module, "Iteration")
-      .def(py::init<Progress&, BatchTransfer&, py::handle>(), py::keep_alive<1, 2>(),
-           py::keep_alive<1, 3>())
-      .def("next", [](PythonIteration& self,
-                      int64_t token) { return run([&] { return self.iteration.next(token); }); })
-      .def("interrupt", [](PythonIteration& self) { self.iteration.interrupt(); });
+  py::class_<Iteration>(module, "Iteration")
+      .def(py::init<Progress&, BatchTransfer&>(), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
+      .def("next",
+           [](Iteration& self, int64_t token, py::handle given) {
+             PythonReader reader(given);
+             return self.next(token, reader);
+           })
+      .def("interrupt", &Iteration::interrupt);
 
   py::class_<Sender>(module, "Sender")
       .def(py::init<int>())

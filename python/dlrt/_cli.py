@@ -32,14 +32,18 @@ def _parser() -> argparse.ArgumentParser:
         "drill",
         usage="%(prog)s [--kills N] [--notices N] [--lose-disk] [options] -- COMMAND...",
         help="rehearse interruptions on a training script",
-        description="Runs COMMAND straight, then again with SIGKILLs and spot notices, and "
+        description="Runs COMMAND uninterrupted, then again with SIGKILLs and spot notices, and "
         "compares the final states bit for bit. {dir} in COMMAND becomes a fresh checkpoint "
         "directory, and {mirror} a fresh mirror.",
     )
     drill.add_argument("--kills", type=at_least(0), default=3, metavar="N", help="default: 3")
     drill.add_argument("--notices", type=at_least(0), default=2, metavar="N", help="default: 2")
-    drill.add_argument("--seed", type=int, metavar="S", help="picks the moments; default: random")
-    drill.add_argument("--dir", type=directory, help="where to work; default: $TMPDIR or /tmp")
+    drill.add_argument(
+        "--seed", type=int, metavar="S", help="chooses when to interrupt (default: random)"
+    )
+    drill.add_argument(
+        "--dir", type=directory, help="the working directory (default: $TMPDIR or /tmp)"
+    )
     drill.add_argument("--lose-disk", action="store_true", help="wipe {dir} at each interruption")
     drill.add_argument("--mirror", metavar="URL", help="put {mirror} under this s3:// prefix")
     drill.add_argument("command", nargs="+", metavar="COMMAND")

@@ -49,7 +49,9 @@ def load_encoded(
 def location(path: str | os.PathLike[str]) -> str:
     text = os.fsdecode(path)
     if text.startswith("s3:/") and not text.startswith("s3://"):
-        raise ValueError(f"{text} has lost a slash, as a Path does. Pass s3://… as a string.")
+        raise ValueError(
+            f"{text} has lost a slash, which pathlib.Path does to URLs. Pass s3://… as a string."
+        )
     return str(Path(text).expanduser()) if text.startswith("~") else text
 
 

@@ -37,8 +37,9 @@ class Best:
 
 def native_rule(rule: KeepRule) -> Callable[[dict[int, dict[str, float]]], list[int]]:
     def call(steps: dict[int, dict[str, float]]) -> list[int]:
-        kept = list(rule(steps))
-        if any(isinstance(step, bool) for step in kept):
+        given = rule(steps)
+        kept = list(given)
+        if any(type(each) is bool for each in (given.values() if type(given) is dict else kept)):
             raise TypeError("it must return the steps to keep, and not True or False for each")
         return [as_int("a step that it returned", step) for step in kept]
 

@@ -86,7 +86,7 @@ class Checkpointer::Impl {
       loader.reset();  // It may hold all the staging memory.
       loader = std::make_unique<StateLoader>(checkpoint, ranks_, state,
                                              options.random_state ? &random_ : nullptr, start,
-                                             options.strict, staging);
+                                             Matching{options.strict}, staging);
     });
     // No rank goes on to replace it while another still reads.
     ranks_.each("the end of a restore", [&] { loader->apply(); });
@@ -140,7 +140,8 @@ class Checkpointer::Impl {
         const SaveResult result =
             write_checkpoint(*disk_, ranks_, snapshot, none, {.begin = begin, .commit = commit});
         if (result.outcome != SaveOutcome::Committed)
-          fail<CheckpointError>("the save to {} was dropped before its commit", path.string());
+          fail<CheckpointError>("the save to {} was cancelled before it was complete",
+                                path.string());
         return "";
       });
     } catch (...) {

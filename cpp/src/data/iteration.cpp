@@ -4,31 +4,51 @@
 
 namespace dlrt {
 
-std::optional<Iteration::Sent> Iteration::send(std::optional<BatchReader::Item> item) {
-  if (!item) return std::nullopt;
-  DeviceFeed::Upload upload = transfer_.send(std::move(item->tensors));
-  return Sent{*std::move(item), std::move(upload)};
+std::optional<Cursor> Iteration::next_cursor(int64_t token, BatchReader& reader,
+                                             Progress::OuterLock outer) {
+  std::optional<Cursor> cursor;
+  const auto ask = [&] { cursor = progress_.next(token, outer); };
+  progress_.is_at_end() ? reader.run_blocking(ask)
+                        : ask();  // Only an epoch's end reaches a manager.
+  return cursor;
 }
 
-bool Iteration::next(int64_t token, Progress::OuterLock outer) {
-  while (const std::optional<Cursor> cursor = progress_.next(token, outer)) {
+std::optional<Iteration::Sent> Iteration::send(BatchReader& reader,
+                                               std::optional<BatchReader::Item> item) {
+  if (!item) return std::nullopt;
+  Sent sent{*std::move(item)};
+  if (!sent.item.tensors.empty())
+    reader.run_blocking([&] { sent.upload = transfer_.send(std::move(sent.item.tensors)); });
+  return sent;
+}
+
+Batch Iteration::receive(BatchReader& reader, DeviceFeed::Upload upload) {
+  Batch batch;
+  if (!upload.batch.empty())
+    reader.run_blocking([&] { batch = transfer_.receive(std::move(upload)); });
+  return batch;
+}
+
+bool Iteration::next(int64_t token, BatchReader& reader, Progress::OuterLock outer) {
+  while (const std::optional<Cursor> cursor = next_cursor(token, reader, outer)) {
     const auto began = std::chrono::steady_clock::now();
     const std::pair place(token, progress_.jumps());
     // It stays empty after an error, so that another call tries the same batch again.
     if (std::exchange(place_, std::nullopt) != place) {
       ahead_.reset();
-      transfer_.connect();
-      reader_.seek(*cursor);
+      reader.run_blocking([&] { transfer_.connect(); });
+      reader.seek(*cursor);
     }
-    std::optional<Sent> sent = ahead_ ? std::exchange(ahead_, std::nullopt) : send(reader_.read());
+    std::optional<Sent> sent =
+        ahead_ ? std::exchange(ahead_, std::nullopt) : send(reader, reader.read());
     if (!sent) {
-      progress_.end_epoch(outer);
+      reader.run_blocking([&] { progress_.end_epoch(outer); });
       break;
     }
-    if (transfer_.feeds()) ahead_ = send(reader_.try_read());
+    if (transfer_.feeds()) ahead_ = send(reader, reader.try_read());
     // What follows may wait for the device, which is no wait for data.
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
-    reader_.deliver(transfer_.receive(std::move(sent->upload)));
+    reader.deliver(receive(reader, std::move(sent->upload)));
     place_ = place;
     if (!sent->item.is_batch) continue;
     progress_.advance(sent->item.position, sent->item.samples, waited.count());

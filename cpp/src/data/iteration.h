@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "data/batch_transfer.h"
 #include "data/progress.h"
 
@@ -26,17 +28,20 @@ class BatchReader {
   virtual std::optional<Item> try_read() = 0;
   /// The oldest item that has been read goes to the loop, with these tensors in place of its own.
   virtual void deliver(Batch tensors) = 0;
+  /// Runs work that may wait for a device or a manager. Python's reader releases the GIL for it.
+  virtual void run_blocking(c10::function_ref<void()> work) { work(); }
 };
 
 /// Brings a reader's batches to the device and the loop, and keeps `Progress` in step. For an
 /// accelerator, it sends each batch while the one before is in use. For one thread at a time.
 class Iteration {
  public:
-  Iteration(Progress& progress, BatchTransfer& transfer, BatchReader& reader)
-      : progress_(progress), transfer_(transfer), reader_(reader) {}
+  Iteration(Progress& progress, BatchTransfer& transfer)
+      : progress_(progress), transfer_(transfer) {}
 
-  /// Delivers one batch, or returns false at the end of the epoch. `token` is `Progress::start`'s.
-  bool next(int64_t token, Progress::OuterLock outer = nullptr);
+  /// Delivers one batch, or returns false at the end of the epoch. `token` is `Progress::start`'s,
+  /// and `reader` must be the same for as long as that is.
+  bool next(int64_t token, BatchReader& reader, Progress::OuterLock outer = nullptr);
   /// The reader has lost its place, and must be sent there again.
   void interrupt() { place_.reset(); }
 
@@ -46,11 +51,12 @@ class Iteration {
     DeviceFeed::Upload upload;
   };
 
-  std::optional<Sent> send(std::optional<BatchReader::Item> item);
+  std::optional<Cursor> next_cursor(int64_t token, BatchReader& reader, Progress::OuterLock outer);
+  std::optional<Sent> send(BatchReader& reader, std::optional<BatchReader::Item> item);
+  Batch receive(BatchReader& reader, DeviceFeed::Upload upload);
 
   Progress& progress_;
   BatchTransfer& transfer_;
-  BatchReader& reader_;
   /// The token and the count of jumps for which the reader is where the cursor is.
   std::optional<std::pair<int64_t, int64_t>> place_;
   std::optional<Sent> ahead_;

@@ -29,9 +29,9 @@ struct DataLoader::Impl final : BatchReader {
   }
 
   Batch make(const Cursor& at) {
-    const Slice share = slice(at).value_or(Slice{});
+    const Slice own = slice(at).value_or(Slice{});
     const Order order(length, at.seed, at.epoch, options.shuffle, at.salt);
-    return transfer.read(*source, order.range(share.begin, share.count));
+    return transfer.read(*source, order.range(own.begin, own.count));
   }
 
   void seek(const Cursor& to) override { unread = to; }
@@ -42,11 +42,11 @@ struct DataLoader::Impl final : BatchReader {
     return take([&] { return prefetcher.try_get(unread); });
   }
   std::optional<Item> take(const auto& get) {
-    const std::optional<Slice> share = slice(unread);
-    std::optional<Batch> batch = share ? get() : std::nullopt;
-    if (!share || !batch) return std::nullopt;
-    unread.position = share->next;
-    return Item{share->next, share->count, *std::move(batch)};
+    const std::optional<Slice> own = slice(unread);
+    std::optional<Batch> batch = own ? get() : std::nullopt;
+    if (!own || !batch) return std::nullopt;
+    unread.position = own->next;
+    return Item{own->next, own->count, *std::move(batch)};
   }
   void deliver(Batch tensors) override {
     source->finish(tensors);
@@ -62,7 +62,7 @@ struct DataLoader::Impl final : BatchReader {
   BatchTransfer transfer;
   Cursor unread;
   Batch delivered;
-  Iteration iteration{progress, transfer, *this};
+  Iteration iteration{progress, transfer};
   Prefetcher prefetcher;  // Last, since its threads use the rest.
 };
 
@@ -80,7 +80,7 @@ int64_t DataLoader::start() {
 
 std::optional<Batch> DataLoader::next(int64_t iteration) {
   std::unique_lock lock(impl_->mutex);
-  if (!impl_->iteration.next(iteration, &lock)) return std::nullopt;
+  if (!impl_->iteration.next(iteration, *impl_, &lock)) return std::nullopt;
   return std::move(impl_->delivered);
 }
 

@@ -90,6 +90,11 @@ int64_t Progress::start(OuterLock outer) {
   return iteration;
 }
 
+bool Progress::is_at_end() const {
+  const std::scoped_lock lock(mutex_);
+  return phase_ == Phase::AtEnd;
+}
+
 std::optional<Cursor> Progress::next(int64_t iteration, OuterLock outer) {
   std::unique_lock lock(mutex_);
   if (iteration != iteration_) {

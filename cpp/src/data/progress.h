@@ -38,6 +38,8 @@ class Progress final : public Stateful {
   /// Where the iteration's next batch starts. If a restore left nothing of the epoch, ends that.
   /// Gives nothing once the iteration has ended, and throws if another has begun.
   std::optional<Cursor> next(int64_t iteration, OuterLock outer = nullptr);
+  /// Whether a restore has left nothing of the epoch.
+  bool is_at_end() const;
   /// A batch of `samples` was handed over, for which the loop had waited `seconds`.
   void advance(int64_t position, int64_t samples, double seconds);
   void end_epoch(OuterLock outer = nullptr);

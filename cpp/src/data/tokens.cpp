@@ -59,7 +59,7 @@ std::string_view npy_entry(std::string_view header, std::string_view key, char o
 
 TokenHeader npy_header(std::string_view file) {
   const size_t width = file.substr(6, 1) == "\1" ? 2 : 4;
-  if (file.size() < 8 + width) fail("it is cut short. Copy it again.");
+  if (file.size() < 8 + width) fail("it is truncated. Copy it again.");
   const size_t length = little_endian(file.substr(8, width));
   const std::string_view text = file.substr(8 + width, length);
 
@@ -75,7 +75,9 @@ TokenHeader npy_header(std::string_view file) {
   const std::string_view code = npy_entry(text, "descr", '\'', '\'');
   const auto* type = std::ranges::find(types, code, [](const auto& entry) { return entry.first; });
   if (type == types.end()) {
-    fail("it holds {:.20}, and tokens are little-endian integers. Convert it with astype().", code);
+    fail(
+        "its dtype is {:.20}, but tokens must be little-endian integers. Convert it with astype().",
+        code);
   }
 
   uint64_t count = 1;
@@ -110,20 +112,22 @@ struct Tokens::File {
     const size_t size = mapping.get_deleter().bytes;
     const TokenHeader header = header_of({reinterpret_cast<const char*>(mapping.get()), size});
     if (header.dtype && given && header.dtype != given) {
-      fail("it holds {}, and dtype is {}. Leave dtype out.",
+      fail("it holds {}, but dtype={} was passed. Leave dtype out.",
            c10::getDtypeNames(*header.dtype).first, c10::getDtypeNames(*given).first);
     }
     if (!header.dtype && !given) {
-      fail("it does not say what it holds. Pass the dtype that it was written in, such as uint16.");
+      fail(
+          "it is a raw file, which does not record its type. Pass the dtype that it was written "
+          "in, such as uint16.");
     }
     dtype = header.dtype.value_or(given.value_or(c10::kLong));
     const size_t item = c10::elementSize(dtype);
     count = header.count.value_or(size / item);
     if (header.bytes > size || count > (size - header.bytes) / item) {
-      fail("it is cut short. Copy it again.");
+      fail("it is truncated. Copy it again.");
     }
     if (!header.count && size % item != 0) {
-      fail("its {} bytes are no whole number of {}. Check dtype.", size,
+      fail("its {} bytes are not a whole number of {} values. Check dtype.", size,
            c10::getDtypeNames(dtype).first);
     }
     tokens = mapping.get() + header.bytes;
@@ -151,7 +155,8 @@ Tokens::Tokens(const std::vector<std::filesystem::path>& paths, int64_t length,
       fail("cannot read tokens from {}: {}", path.string(), error.what());
     }
   }
-  require(windows > 0, "no file has more than {} tokens, which one window needs. Lower length.",
+  require(windows > 0,
+          "no file has more than {} tokens, which is what one sample needs. Pass a smaller length.",
           length);
 }
 

@@ -16,8 +16,8 @@ std::vector<Tensors> kernel_sets(const torch::optim::OptimizerParamGroup& group)
     const at::Tensor& gradient = parameter.grad();
     if (!gradient.defined()) continue;
     require(!gradient.is_sparse(),
-            "a fused optimizer takes no sparse gradient. Give that parameter to torch::optim::SGD "
-            "or Adagrad.");
+            "a fused optimizer does not support sparse gradients. Give that parameter to "
+            "torch::optim::SGD or Adagrad.");
     // The kernels walk all of a parameter's tensors in memory order.
     if (gradient.strides() != parameter.strides()) {
       parameter.mutable_grad() = at::empty_like(parameter).copy_(gradient);

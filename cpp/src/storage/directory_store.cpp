@@ -23,7 +23,7 @@ class DirectoryStore final : public Store {
         lists_folder_(std::move(lists_folder)) {}
 
   Objects list(const std::stop_token& /*stop*/) override {
-    refuse_broken_link();
+    refuse_broken_link(*disk_, root_);  // Or else a missing root is a new run's.
     Objects objects;
     const auto add = [&](const std::string& key) {
       if (const auto status = disk_->status(root_ / key)) objects[key] = *status;
@@ -102,19 +102,6 @@ class DirectoryStore final : public Store {
   }
 
  private:
-  /// A missing root is a new run's, unless a link on the way to it leads nowhere.
-  void refuse_broken_link() const {
-    for (Path path = root_; path.has_relative_path() && !disk_->exists(path);
-         path = path.parent_path()) {
-      if (std::ranges::count(disk_->list(path.parent_path()), path.filename().string(),
-                             &DirectoryEntry::name) > 0 &&
-          !disk_->exists(path)) {
-        fail<CheckpointError>("{} is a broken symbolic link. Is its file system mounted?",
-                              path.string());
-      }
-    }
-  }
-
   /// Several blocks at once, as a network file system needs.
   std::unique_ptr<File> copy(const Path& from, const Path& to, const std::stop_token& stop) const {
     const auto source = disk_->open(from, Access::Direct);

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
@@ -34,7 +35,8 @@ class LocalFileSystem final : public FileSystem {
 
   std::optional<FileStatus> status(const Path& path) override {
     struct stat found{};
-    if (stat(path.c_str(), &found) != 0 && errno != ENOENT && errno != ENOTDIR) throw_errno(path);
+    if (stat(path.c_str(), &found) != 0 && errno != ENOENT && errno != ENOTDIR && errno != ELOOP)
+      throw_errno(path);
     return status_of(found);
   }
 
@@ -101,10 +103,24 @@ void write_text(FileSystem& disk, const Path& path, std::string_view text) {
   file->sync();
 }
 
+void refuse_broken_link(FileSystem& disk, const Path& path) {
+  for (Path each = path; each.has_relative_path() && !disk.exists(each);
+       each = each.parent_path()) {
+    const std::vector<DirectoryEntry> beside = disk.list(each.parent_path());
+    const auto entry = std::ranges::find(beside, each.filename().string(), &DirectoryEntry::name);
+    if (entry != beside.end() && entry->is_link && !disk.exists(each)) {
+      fail<CheckpointError>(
+          "{} is a broken symbolic link. Create its target, or mount its file system.",
+          each.string());
+    }
+  }
+}
+
 void make_directories(FileSystem& disk, const Path& path) {
   if (disk.exists(path)) return;
   make_directories(disk, path.parent_path());
   disk.make_directory(path);
+  refuse_broken_link(disk, path);
   disk.sync_directory(path.parent_path());
 }
 

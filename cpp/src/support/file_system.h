@@ -68,6 +68,9 @@ std::string read_text(FileSystem& disk, const Path& path, size_t limit);
 /// Creates a file and syncs its content. Its name is durable once its directory is synced.
 void write_text(FileSystem& disk, const Path& path, std::string_view text);
 
+/// Throws `CheckpointError` if `path` is missing because a link on the way to it leads nowhere.
+void refuse_broken_link(FileSystem& disk, const Path& path);
+
 /// Creates a directory and its missing parents, durably.
 void make_directories(FileSystem& disk, const Path& path);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "dlrt/value.h"
@@ -27,9 +28,21 @@ struct OptimizerTree {
 
   /// Whether it is what torch's `state_dict` or DCP's `get_optimizer_state_dict` returns.
   static bool is_torch_form(const Value& tree);
-  /// That form has neither names nor a class, so they are taken from the `live` optimizer.
-  static OptimizerTree from_torch_form(const Value& tree, const OptimizerTree& live);
+  /// Whether that form says which parameter is which, and does not only number them.
+  static bool has_names(const Value& torch_form);
+  /// Gives a key of the model the name that it has now, or nothing to leave it out.
+  using Rename = std::function<std::optional<std::string>(const std::string&)>;
+  /// The class, and any names that the form lacks, are those of the `live` optimizer. Throws
+  /// `Error` if numbers cannot be matched with its parameters.
+  static OptimizerTree from_torch_form(const Value& tree, const OptimizerTree& live,
+                                       const Rename& rename = {});
   Value to_torch_form() const;
+
+  /// A parameter's name as its model's `state_dict` has it, which leaves out the wrapper that
+  /// activation checkpointing adds.
+  static std::string state_dict_name(std::string name);
+  /// Takes the names of `live` where they differ only in that wrapper.
+  void adopt_names(const OptimizerTree& live);
 
   std::string class_name;
   std::vector<Parameter> parameters;
@@ -37,6 +50,7 @@ struct OptimizerTree {
   Value::Dict state;         ///< By parameter.
   Value::Dict shared;        ///< What some optimizers keep in `state` under keys of their own.
   Value::Dict extra;         ///< The other entries of their `state_dict`.
+  Value::Dict others;        ///< Any further keys that a C++ `Stateful` has put in the tree.
 
   // These two are never stored.
 

@@ -73,6 +73,18 @@ const Value::Dict& entries_of(const Value& value) {
   return dict != nullptr ? *dict : value.as<Value::Dict>();
 }
 
+std::string without_wrappers(const std::string& key,
+                             const std::function<bool(const std::string&)>& is_known) {
+  if (is_known(key)) return key;
+  constexpr std::string_view compiled = "_orig_mod.";
+  constexpr std::string_view parallel = "module.";
+  std::string bare = key;
+  for (size_t at = 0; (at = bare.find(compiled)) != std::string::npos;)
+    bare.erase(at, compiled.size());
+  while (!is_known(bare) && bare.starts_with(parallel)) bare.erase(0, parallel.size());
+  return is_known(bare) ? bare : key;
+}
+
 double number_in(const Value& value) {
   if (const auto* integer = value.get_if<int64_t>()) return static_cast<double>(*integer);
   if (const auto* tensor = value.get_if<at::Tensor>()) return tensor->item<double>();

@@ -22,6 +22,10 @@ const Value::Dict& entries_of(const Value& value);
 /// A dict's key as one part of a path such as `optimizer/state/fc.weight/exp_avg`.
 std::string path_part(const Value& key);
 
+/// A model's key without the parts that DDP and torch.compile add, if that makes it known.
+std::string without_wrappers(const std::string& key,
+                             const std::function<bool(const std::string&)>& is_known);
+
 /// A float, an int or a tensor of one element, any of which Python may have stored for a number.
 double number_in(const Value& value);
 

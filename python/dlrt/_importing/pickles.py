@@ -34,14 +34,16 @@ def _numpy_globals() -> list[Any]:
 def _stand_in(name: str) -> Any:
     if name == "collections.defaultdict":
         return lambda *_: {}
-    return type(name, (_Unknown,), {"__module__": "a pickle"})
+    # Its dotted name is no real class's, so a restore never mistakes it for one.
+    return type(name, (_Unknown,), {"__module__": name.rpartition(".")[0]})
 
 
 def _with_names(value: Any) -> Any:
     """Puts each unknown object's class in its place, which a tree can hold by its name."""
     if isinstance(value, dict):
         for key, item in value.items():
-            value[key] = _with_names(item)
+            is_step = isinstance(item, np.integer) and key in ("step", "global_step")
+            value[key] = int(item) if is_step else _with_names(item)
     elif type(value) in (list, tuple):
         return type(value)(map(_with_names, value))
     return type(value) if isinstance(value, _Unknown) else value

@@ -59,26 +59,26 @@ class _Reader:
         self._pipeline, self._plan, self._tensors = pipeline, plan, tensors
         self._steps: Iterator[Step] = iter(())
         self._undelivered: collections.deque[Step] = collections.deque()
-        self._failure: Exception | None = None
+        self._failures: list[Exception] = []
         self.pool: Pool | None = None
         self.delivered: list[Any] = []
 
     def seek(self, cursor: _C.Cursor) -> None:
         self._undelivered.clear()
-        self._failure = None
+        self._failures.clear()
         self.pool = self._pipeline.idle_pool(cursor)
         self._steps = self._plan.steps(cursor, self.pool)
 
     def read(self, is_ahead: bool) -> tuple[int, int, list[torch.Tensor], bool] | None:
         try:
-            if self._failure is not None:
-                raise self._failure
+            if self._failures:
+                raise self._failures.pop()
             if (step := next(self._steps, None)) is None:
                 return None
             tensors = self._tensors.of(step.batch)
         except BaseException as error:
             if is_ahead and isinstance(error, Exception):
-                self._failure = error  # It comes with its own batch.
+                self._failures.append(error)  # It comes with its own batch.
                 return None
             self._pipeline.close(self.pool)  # Its workers may be dead, or stuck.
             raise
@@ -141,9 +141,9 @@ class Pipeline:
 
     def _batches(self, token: int) -> Iterator[Any]:
         reader = _Reader(self, self._plan, self._tensors)
-        iteration = _C.Iteration(self.progress, self._transfer, reader)
+        iteration = _C.Iteration(self.progress, self._transfer)
         try:
-            while iteration.next(token):
+            while iteration.next(token, reader):
                 peeks = self._peeks
                 yield reader.delivered.pop()
                 if self._peeks != peeks:

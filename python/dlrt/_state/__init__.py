@@ -91,7 +91,7 @@ def adapt(state: Mapping[str, Any], takes_values: bool = False) -> list[tuple[st
             is_own = is_own or adapter.is_per_rank
         adapted.append((name, _C.per_rank(native) if is_own else native))
     for adapter in adapters:
-        adapter.meet(adapters)
+        adapter.note_peers(adapters)
     return adapted
 
 

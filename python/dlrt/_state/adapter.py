@@ -69,7 +69,7 @@ class Adapter(abc.ABC):
     def write(self, state: Any) -> None:
         """Gives `self.target`, in place, a state that `read` returned in some job."""
 
-    def meet(self, adapters: list["Adapter"]) -> None:  # noqa: B027
+    def note_peers(self, adapters: list["Adapter"]) -> None:  # noqa: B027
         """Is given all the adapters of the state, itself among them."""
 
     def parameters(self) -> list[torch.Tensor]:

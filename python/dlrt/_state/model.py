@@ -41,6 +41,11 @@ def unwrapper(model: nn.Module) -> Callable[[str], str]:
     return unwrap if cuts else str
 
 
+def _in_state_dict(name: str) -> str:
+    """torch leaves the wrapper of activation checkpointing out of a state_dict's keys."""
+    return name.replace("_checkpoint_wrapped_module.", "")
+
+
 def named_parameters(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Under their unwrapped names, and as an optimizer knows them."""
     # After a forward pass with no backward one, FSDP's modules show whole copies instead.
@@ -206,10 +211,11 @@ class ModelAdapter(Adapter):
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         unwrap = unwrapper(self.target)
         named = self.target.named_buffers(remove_duplicate=False)
-        return [(unwrap(key), shards.local(buffer)) for key, buffer in named]
+        return [(_in_state_dict(unwrap(key)), shards.local(buffer)) for key, buffer in named]
 
     def weights(self) -> list[tuple[str, torch.Tensor]]:
-        trained = (each for each in named_parameters(self.target) if each[1].requires_grad)
+        named = named_parameters(self.target)
+        trained = ((_in_state_dict(key), each) for key, each in named if each.requires_grad)
         return [part for key, tensor in trained for part in tensors.plain_parts(key, tensor)]
 
     def parameters(self) -> list[torch.Tensor]:

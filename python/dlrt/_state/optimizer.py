@@ -30,7 +30,9 @@ class OptimizerAdapter(Adapter):
         self._regrouped: list[list[torch.Tensor]] | None = None
         """The groups of the checkpoint that is being loaded, if the run had changed them."""
         if _is_zero(target) and target._overlap_with_ddp:
-            raise CheckpointError(f"cannot save {name}: turn its overlap_with_ddp off.")
+            raise CheckpointError(
+                f"cannot save {name}: ZeRO's overlap_with_ddp=True is not supported. Turn it off."
+            )
         self._last_names: dict[torch.Tensor, str] = {}
         # Only of torch's own classes is it known that nothing but step() changes their state.
         self.fenced = type(self._holder).__module__.startswith("torch.optim.")

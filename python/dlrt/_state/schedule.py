@@ -105,7 +105,7 @@ class SchedulerAdapter(ObjectAdapter):
         is_named_so = isinstance(value, LRScheduler) or "schedul" in name or "warmup" in name
         return is_named_so and isinstance(getattr(value, "optimizer", None), Optimizer)
 
-    def meet(self, adapters: list[Adapter]) -> None:
+    def note_peers(self, adapters: list[Adapter]) -> None:
         self._peers = [each for each in adapters if isinstance(each, SchedulerAdapter)]
 
     def note_start(self) -> None:

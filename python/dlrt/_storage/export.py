@@ -27,7 +27,7 @@ def export(
         raise ValueError(f"{out} must be the name of a file that ends in .safetensors or .pt")
     if not is_remote and not target.parent.is_dir():
         raise ValueError(f"{target.parent} is not a directory. Make it first.")
-    if not force and (_C.has_object(folder, target.name) if is_remote else target.exists()):
+    if not force and (_C.has_object(folder, target.name) if is_remote else os.path.lexists(target)):
         raise ValueError(f"{out} already exists. To replace it, pass --force.")
     is_flat = target.suffix == ".safetensors"
     try:
@@ -46,6 +46,7 @@ def export(
     if len(state) == 1 and (only or is_flat) and isinstance(next(iter(state.values())), dict):
         (content,) = state.values()
 
+    target = target if is_remote else Path(os.path.realpath(target))  # Through a link.
     beside = None if is_remote else target.parent
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=beside) as scratch:
         file = Path(scratch) / target.name

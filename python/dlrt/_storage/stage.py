@@ -38,7 +38,7 @@ def stage(url: str, folder: Path) -> Result:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
-        raise ValueError(f"{folder} is a file, or lies under one. Name a directory.") from None
+        raise ValueError(f"{folder} is a file, or is under one. Name a directory.") from None
     with (folder / _RECORD).open("a+") as record:
         fcntl.flock(record, fcntl.LOCK_EX)  # The node's other ranks wait here, and find it done.
         record.seek(0)
@@ -46,7 +46,7 @@ def stage(url: str, folder: Path) -> Result:
         with contextlib.suppress(ValueError):
             earlier = json.loads(record.read())
         if earlier and earlier["url"] != source.url:
-            raise ValueError(f"{folder} holds {earlier['url']}. Name another directory.")
+            raise ValueError(f"{folder} already holds {earlier['url']}. Name another directory.")
         sizes: dict[str, int] = earlier.get("sizes", {})
         copied = 0
         if not sizes or _lacking(folder, sizes):

@@ -1,7 +1,7 @@
 import pytest
 
 import dlrt
-from helpers import small_state, train
+from helpers import python, small_state, train
 
 
 def steps_kept(run, rule, **options):
@@ -31,8 +31,30 @@ def test_a_rule_sees_metrics_and_may_let_a_step_go_later(run):
 
 
 @pytest.mark.parametrize(
-    "rule", [lambda steps: 1 / 0, lambda steps: None, lambda steps: [s > 2 for s in steps]]
+    "rule",
+    [
+        lambda steps: 1 / 0,
+        lambda steps: None,
+        lambda steps: [s > 2 for s in steps],
+        lambda steps: {s: s > 2 for s in steps},
+    ],
 )
 def test_a_rule_that_fails_deletes_nothing(run, rule):
     with pytest.warns(UserWarning, match="keep_rule failed"):
         assert steps_kept(run, rule) == list(range(1, 10))
+
+
+@pytest.mark.slow
+def test_a_slow_rule_does_not_outlive_the_script(run, tmp_path):
+    script = """
+        import sys, time, torch, dlrt
+        def slow(steps):
+            time.sleep(0.2)
+            return []
+        state = dict(model=torch.nn.Linear(2, 2))
+        with dlrt.CheckpointManager(sys.argv[1], state, mirror=sys.argv[2], keep_rule=slow) as run:
+            run.save(1)
+            run.save(2)
+            sys.exit(3)
+    """
+    assert python(script, run, tmp_path / "mirror").returncode == 3

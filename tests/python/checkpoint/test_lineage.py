@@ -181,7 +181,7 @@ def test_a_folder_of_torchs_checkpoints_is_taken_over_only_by_a_save(run, name):
     (run / name).parent.mkdir(parents=True)
     torch.save({"epoch": 40}, run / name)
     with dlrt.CheckpointManager(run, {}) as checkpoints:
-        with pytest.warns(UserWarning, match="is not dlrt's"):
+        with pytest.warns(UserWarning, match="is not a checkpoint of this run"):
             assert checkpoints.restore() == 0
         for start in (checkpoints.step, checkpoints.evaluating().__enter__):
             with pytest.raises(dlrt.CheckpointError, match=name):

@@ -87,7 +87,7 @@ def test_a_mismatch_is_an_error_that_changes_nothing(run):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s.update(more={}), "nothing of that name"),
+        (lambda s: s.update(more={}), "no entry with that name"),
         (lambda s: s["model"].double(), "float32 in the checkpoint and float64"),
         (lambda s: s["model"].pop(3), "3.weight is in the checkpoint but not the model"),
         (lambda s: s.update(optimizer=torch.optim.SGD(s["model"].parameters())), "AdamW .* SGD"),

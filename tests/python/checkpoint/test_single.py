@@ -118,7 +118,7 @@ def test_bad_arguments_are_named_and_a_bad_state_keeps_the_last_checkpoint(run):
         dlrt.save(dict(step=threading.Lock()), run)
     with pytest.raises(dlrt.CheckpointError, match="no position to save"):
         dlrt.save(dict(loader=torch.utils.data.DataLoader([1])), run)
-    with pytest.raises(dlrt.CheckpointError, match="holds nothing of that name"):
+    with pytest.raises(dlrt.CheckpointError, match="no entry with that name"):
         dlrt.restore(dict(epoch=0), run)
     with pytest.raises(dlrt.CheckpointError, match="holds no checkpoint"):
         dlrt.restore(dict(step=0), run / "missing")

@@ -130,7 +130,7 @@ def test_bad_shards_are_named_with_the_fix(tmp_path):
             (good[:3800], "truncated"),
             (good[:1030] + b"x" + good[1031:], "header at byte 1024 is damaged"),
             (made({"x.jpg": JPEG, "x.cls": b"cat"}), 'x.cls contains "cat"'),
-            (made({"x.jpg": JPEG, "x.cls": b""}), 'x.cls holds ""'),
+            (made({"x.jpg": JPEG, "x.cls": b""}), 'x.cls contains ""'),
             (made({"x.jpg": JPEG, "x.cls": b"1", "y.jpg": JPEG}), "y.jpg has no .cls"),
             (made({"x.jpg": JPEG, "x.cls": b"1", "x.mask.png": JPEG}), "only one image"),
             (made({"x.tif": JPEG, "x.cls": b"1"}), "x.tif"),

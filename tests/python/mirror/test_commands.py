@@ -190,3 +190,17 @@ def test_ls_of_a_folder_lists_its_runs_and_single_checkpoints(tmp_path):
     assert command("ls", tmp_path)[1].splitlines()[1].split()[:4] == ["a", "finished", "5", "1"]
     assert "single checkpoint" in command("ls", tmp_path / "best")[1]
     assert command("ls", tmp_path / "site")[0] == 2
+
+
+def test_broken_links_are_named_and_never_replaced(run, tmp_path):
+    save(run, state := small_state())
+    (link := tmp_path / "link.pt").symlink_to(tmp_path / "target.pt")
+    (tmp_path / "loop").symlink_to("loop")
+    for path in (link, link / "below"):
+        for write in (dlrt.save, lambda state, path: save(path, state)):
+            with pytest.raises(dlrt.CheckpointError, match=r"link\.pt is a broken symbolic link"):
+                write(state, path)
+    assert command("export", run, link)[0] == 2
+    assert command("export", run, link, "--force")[0] == 0
+    assert link.is_symlink() and torch.load(tmp_path / "target.pt").keys() == state.keys()
+    assert [each["path"] for each in facts("ls", tmp_path)["runs"]] == ["run"]

@@ -14,7 +14,7 @@ Value set_pinned(const std::string& location, std::optional<int64_t> step,
   const Visit visit(location);
   const Location& place = *visit.place;
   require(place.checkpoint.has_value() != step.has_value(),
-          "name one checkpoint, or a run and a --step");
+          "give either the path of one checkpoint, or the path of a run and --step");
   const bool needs_mirror = mirror.has_value() || !is_pinned;
   if (!mirror && place.remote() == nullptr) mirror = place.run->status_field("mirror");
   std::vector<std::pair<std::unique_ptr<Store>, Listing>> places;

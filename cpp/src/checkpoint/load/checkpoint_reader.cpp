@@ -34,7 +34,8 @@ const CheckpointReader::Part& CheckpointReader::part(size_t rank) {
   const auto* pieces = entry_of<Value::Dict>(part.manifest.state, "pieces");
   if (pieces == nullptr || entry_of<Value::List>(part.manifest.state, "own") == nullptr ||
       !part.manifest.parts.empty()) {
-    fail<CorruptionError>("{} is not a rank's part", (path / part_name(rank)).string());
+    fail<CorruptionError>("{} is not a valid manifest for one rank",
+                          (path / part_name(rank)).string());
   }
   for (const auto& [name, piece] : *pieces) {
     if (const auto index = referent(tensor_tag, piece)) part.pieces[path_part(name)] = *index;
@@ -89,7 +90,7 @@ std::vector<Chunk> CheckpointReader::chunks_in(size_t tensor, c10::IntArrayRef o
         index != holder.pieces.end() ? &holder.manifest.tensors[index->second] : nullptr;
     if (piece == nullptr || piece->dtype != record.dtype || piece->shape != cell.shape ||
         piece->chunks.size() != 1) {
-      fail<CorruptionError>("{} lacks its piece of {}", (path / part_name(cell.rank)).string(),
+      fail<CorruptionError>("{} is missing its shard of {}", (path / part_name(cell.rank)).string(),
                             record.name);
     }
     chunks.emplace_back(piece->chunks.front()).offset = cell.offset;

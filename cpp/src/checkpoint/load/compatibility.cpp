@@ -1,5 +1,6 @@
 #include "checkpoint/load/compatibility.h"
 
+#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -81,6 +82,18 @@ void compare_types(std::string_view name, const Value& live, const Value& saved,
                                            type != nullptr ? type->name : "another type", owner));
 }
 
+/// A message shows only the first few problems, so those get a count and examples from both sides.
+void summarize(Compatibility& compatibility, size_t tensors) {
+  constexpr std::ptrdiff_t examples = 3;
+  std::vector<std::string>& problems = compatibility.problems;
+  if (std::ssize(problems) <= 2 * examples + 2) return;
+  std::stable_partition(problems.begin() + examples, problems.end(), [](const std::string& each) {
+    return each.ends_with(is_only_in("", false, "model"));
+  });
+  problems.insert(problems.begin(), fmt::format("{} of the model's {} tensors match.",
+                                                compatibility.matches, tensors));
+}
+
 Compatibility check_model(const Stateful& model, const Value& live, const Value& saved) {
   Compatibility compatibility{.problems = model.mismatches(saved)};
   if (!compatibility.problems.empty()) return compatibility;
@@ -94,6 +107,7 @@ Compatibility check_model(const Stateful& model, const Value& live, const Value&
                                                       ? form_differs(name, *own, *stored, "model")
                                                       : is_only_in(name, own != nullptr, "model");
     if (!difference) {
+      ++compatibility.matches;
       compare_types(name, *own, *stored, "model", compatibility);
       proposal.push_back(state.emplace_back(name, *stored));
       return;
@@ -105,6 +119,7 @@ Compatibility check_model(const Stateful& model, const Value& live, const Value&
     if (own != nullptr) state.emplace_back(name, *own);
     if (const Value* offered = may_load ? stored : own) proposal.emplace_back(name, *offered);
   });
+  summarize(compatibility, live.as<Value::Dict>().size());
   compatibility.state = std::move(state);
   if (!compatibility.doubts.empty()) compatibility.proposal = std::move(proposal);
   return compatibility;
@@ -119,6 +134,7 @@ Value describe_parameters(const OptimizerTree& tree) {
 }
 
 Compatibility check_optimizer(const OptimizerTree& live, OptimizerTree saved) {
+  saved.adopt_names(live);
   Compatibility compatibility;
   const auto kind = [](const OptimizerTree& tree) {
     return fmt::format("{} with {} parameter group(s)", tree.class_name, tree.param_groups.size());
@@ -161,10 +177,13 @@ Compatibility check_by_role(const Stateful& object, const Value& live, const Val
   if (object.role() == Stateful::Role::Model) return check_model(object, live, saved);
   Compatibility compatibility{.problems = object.mismatches(saved)};
   if (!compatibility.problems.empty()) return compatibility;
-  if (object.role() == Stateful::Role::Optimizer)
+  if (object.role() == Stateful::Role::Optimizer) {
+    if (!OptimizerTree::matches(saved))
+      fail("it is {}, and not an optimizer's state", saved.describe());
     return check_optimizer(OptimizerTree::from(live), OptimizerTree::from(saved));
+  }
   if (live.get_if<at::Tensor>() != nullptr && describe_form(saved).empty())
-    fail("the checkpoint has {}, and the program a tensor", saved.describe());
+    fail("the checkpoint has {}, but the state has a tensor", saved.describe());
   if (const auto difference = form_differs("It", live, saved, "program")) {
     compatibility.problems.push_back(*difference);
     return compatibility;
@@ -188,8 +207,9 @@ Compatibility check_compatibility(const Stateful& object, const Value& live, con
           OptimizerTree::from_torch_form(saved, OptimizerTree::from(live)).to_value());
     return check_by_role(object, live, saved);
   } catch (const Error& error) {
-    return {.problems = {
-                fmt::format("It was saved from another kind of object: {:.200}.", error.what())}};
+    const std::string_view said = error.what();
+    return {.problems = {fmt::format("It was saved from another kind of object: {:.200}.",
+                                     said.substr(0, said.find_last_not_of('.') + 1))}};
   }
 }
 

@@ -16,6 +16,7 @@ struct Compatibility {
   /// Differences that a model's own code may accept, and the state to try on it if there are any.
   std::vector<std::string> doubts;
   std::optional<Value> proposal;
+  size_t matches = 0;  ///< How many of a model's tensors the checkpoint has, in their shapes.
 };
 
 /// Compares by the object's role. `live` is its own state, which `Role::Other` does not need.

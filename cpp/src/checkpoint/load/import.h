@@ -11,10 +11,12 @@ struct ImportedCheckpoint {
   std::optional<std::string> only_model;
 };
 
-/// Presents another library's checkpoint as one of dlrt's for `objects`. It undoes what commonly
-/// differs: an outer dict, the prefixes of DDP and torch.compile, tied weights that were saved
-/// once, another floating-point type, and an optimizer's numbered parameters.
+/// Presents another library's checkpoint as one of dlrt's for `objects`, which are those of
+/// `whole_state` that are to be loaded. It undoes what commonly differs: an outer dict, the
+/// prefixes of DDP and torch.compile, tied weights that were saved once, another floating-point
+/// type, and an optimizer's numbered parameters.
 ImportedCheckpoint import_checkpoint(FileSystem& disk, const Path& path, const ImportedFile& file,
-                                     const State& objects, const RenameKey& rename);
+                                     const State& objects, const State& whole_state,
+                                     const RenameKey& rename);
 
 }  // namespace dlrt

@@ -1,6 +1,6 @@
 #include "checkpoint/load/key_mapping.h"
 
-#include <map>
+#include <set>
 
 #include "support/optimizer_tree.h"
 #include "support/report.h"
@@ -33,11 +33,19 @@ const Stateful* KeyMapping::object_named(const std::string& name) const {
   return found != objects_.end() ? found->second.get() : nullptr;
 }
 
-Value KeyMapping::with_entry_names(const Value& entries) const {
+Value KeyMapping::with_entry_names(const Value& entries) {
   if (!rename_) return entries;
-  return renamed_keys(entries_of(entries), [&](const std::string& name) {
-    return object_named(name) != nullptr ? name : rename_(name);
-  });
+  std::map<std::string, std::optional<std::string>> asked;
+  std::set<std::optional<std::string>> taken;
+  for (const auto& [key, value] : entries_of(entries))
+    taken.insert(asked[path_part(key)] = rename_(path_part(key)));
+  for (const auto& [old, name] : asked) {
+    const bool stays = object_named(old) != nullptr && !taken.contains(old) &&
+                       (!name || object_named(*name) == nullptr);
+    entry_names_.emplace(old, stays ? old : name);
+  }
+  return renamed_keys(entries_of(entries),
+                      [&](const std::string& old) { return entry_names_.at(old); });
 }
 
 Value KeyMapping::with_keys(const Stateful& object, const Value& tree) const {
@@ -49,8 +57,8 @@ Value KeyMapping::with_keys(const Stateful& object, const Value& tree) const {
   const RenameKey rename_parameter = [&](const std::string& name) -> std::optional<std::string> {
     const size_t dot = name.find('.');
     if (dot == std::string::npos) return name;
-    const std::string saved_model = name.substr(0, dot);
-    const auto model = object_named(saved_model) != nullptr ? saved_model : rename_(saved_model);
+    const auto entry = entry_names_.find(name.substr(0, dot));
+    const auto model = entry != entry_names_.end() ? entry->second : std::nullopt;
     const auto key = rename_(name.substr(dot + 1));
     return model && key ? std::optional(*model + "." + *key) : std::nullopt;
   };

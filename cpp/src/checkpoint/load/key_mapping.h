@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "dlrt/checkpoint.h"
 
 namespace dlrt {
@@ -10,8 +12,10 @@ class KeyMapping {
   /// With a null `rename`, it changes nothing.
   KeyMapping(const State& objects, const RenameKey& rename) : objects_(objects), rename_(rename) {}
 
-  /// A dict by the entries' names. Those that the state has already are not offered for renaming.
-  Value with_entry_names(const Value& entries) const;
+  /// A dict by the entries' names. A function that is meant for a model's keys may mangle those
+  /// too, so an entry that the state has keeps its name unless it is given another entry's, or
+  /// loses its own to another.
+  Value with_entry_names(const Value& entries);
   /// The tree of one object: a model's keys, or the names of an optimizer's parameters.
   Value with_keys(const Stateful& object, const Value& tree) const;
 
@@ -20,6 +24,7 @@ class KeyMapping {
  private:
   const State& objects_;
   const RenameKey& rename_;
+  std::map<std::string, std::optional<std::string>> entry_names_;  ///< Those decided so far.
 };
 
 }  // namespace dlrt

@@ -15,6 +15,8 @@ namespace dlrt {
 namespace {
 
 constexpr uint64_t max_safetensors_header = 100'000'000;
+constexpr const char* unsharded_name = "model.safetensors";
+constexpr const char* shard_index_name = "model.safetensors.index.json";
 
 struct SafetensorsEntry {
   Path path;
@@ -42,8 +44,9 @@ at::Tensor tensor_described_by(const std::string& name, const nlohmann::json& en
   return at::detail::empty_meta(shape, type->dtype);
 }
 
-void add_safetensors_file(FileSystem& disk, const Path& path, Value::Dict& tree,
-                          SafetensorsEntries& entries) {
+/// Adds the tensors that are `wanted`, or all if that is empty.
+void add_safetensors_file(FileSystem& disk, const Path& path, const std::set<std::string>& wanted,
+                          Value::Dict& tree, SafetensorsEntries& entries) {
   const std::shared_ptr<File> file = disk.open(path, Access::Cached);
   uint64_t length = 0;
   read_exactly(*file, 0, &length, sizeof length);
@@ -53,7 +56,7 @@ void add_safetensors_file(FileSystem& disk, const Path& path, Value::Dict& tree,
   const size_t start = sizeof length + length;
   const nlohmann::json header = nlohmann::json::parse(text);
   for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
+    if (name == "__metadata__" || (!wanted.empty() && !wanted.contains(name))) continue;
     const size_t begin = entry.at("data_offsets").at(0);
     const size_t end = entry.at("data_offsets").at(1);
     if (begin > end || end > file->size() - start) fail("it is truncated");
@@ -87,27 +90,33 @@ auto naming_file(const Path& path, const Work& work) {
   }
 }
 
-}  // namespace
-
-std::vector<Path> safetensors_in(FileSystem& disk, const Path& folder) {
-  if (disk.status(folder / "model.safetensors")) return {folder / "model.safetensors"};
-  const Path index = folder / "model.safetensors.index.json";
-  if (!disk.status(index)) return {};
+/// Each file, with the tensors to take from it.
+std::map<Path, std::set<std::string>> safetensors_files(FileSystem& disk, const Path& path) {
+  if (disk.status(path)) return {{path, {}}};
+  if (disk.status(path / unsharded_name)) return {{path / unsharded_name, {}}};
+  const Path index = path / shard_index_name;
   return naming_file(index, [&] {
     const nlohmann::json content =
         nlohmann::json::parse(read_text(disk, index, max_safetensors_header));
-    std::set<Path> files;
-    for (const nlohmann::json& name : content.at("weight_map"))
-      files.insert(folder / Path(name.get<std::string>()).filename());
-    return std::vector(files.begin(), files.end());
+    std::map<Path, std::set<std::string>> files;
+    for (const auto& [key, name] : content.at("weight_map").items())
+      files[path / Path(name.get<std::string>()).filename()].insert(key);
+    return files;
   });
 }
 
-ImportedFile open_safetensors(FileSystem& disk, const std::vector<Path>& files) {
+}  // namespace
+
+bool is_safetensors_folder(FileSystem& disk, const Path& folder) {
+  return disk.status(folder / unsharded_name) || disk.status(folder / shard_index_name);
+}
+
+ImportedFile open_safetensors(FileSystem& disk, const Path& path) {
   Value::Dict tree;
   const auto entries = std::make_shared<SafetensorsEntries>();
-  for (const Path& path : files)
-    naming_file(path, [&] { add_safetensors_file(disk, path, tree, *entries); });
+  for (const auto& file : safetensors_files(disk, path))
+    naming_file(file.first,
+                [&] { add_safetensors_file(disk, file.first, file.second, tree, *entries); });
   return {std::move(tree),
           [entries](const at::Tensor& whole, const auto& offset, const auto& shape) {
             const SafetensorsEntry& entry = entries->at(whole.unsafeGetTensorImpl());

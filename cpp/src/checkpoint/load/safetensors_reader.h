@@ -5,10 +5,10 @@
 
 namespace dlrt {
 
-/// The files of a Hugging Face model's folder. Empty if it is not one.
-std::vector<Path> safetensors_in(FileSystem& disk, const Path& folder);
+/// Whether it is a Hugging Face model's folder, with `model.safetensors` or an index of shards.
+bool is_safetensors_folder(FileSystem& disk, const Path& folder);
 
-/// The tensors of all the files, as one flat dict. Only the headers are read now.
-ImportedFile open_safetensors(FileSystem& disk, const std::vector<Path>& files);
+/// The tensors of a file or of such a folder, as one flat dict. Only the headers are read now.
+ImportedFile open_safetensors(FileSystem& disk, const Path& path);
 
 }  // namespace dlrt

@@ -10,8 +10,7 @@
 namespace dlrt {
 namespace {
 
-CheckpointReader::View renamed_view(CheckpointReader& checkpoint, int rank,
-                                    const KeyMapping& mapping) {
+CheckpointReader::View renamed_view(CheckpointReader& checkpoint, int rank, KeyMapping& mapping) {
   CheckpointReader::View view = checkpoint.view(rank);
   Value::Dict state = mapping.with_entry_names(view.state).as<Value::Dict>();
   for (auto& [name, tree] : state) {
@@ -23,21 +22,41 @@ CheckpointReader::View renamed_view(CheckpointReader& checkpoint, int rank,
   return view;
 }
 
+/// `dlrt.save(model.state_dict(), path)` makes each tensor an entry. Those are the one model's.
+void name_loose_weights(Value& state, const State& objects) {
+  const auto& entries = state.as<Value::Dict>();
+  const auto is_model = [](const auto& each) {
+    return each.second->role() == Stateful::Role::Model;
+  };
+  const auto is_tensor = [](const auto& each) {
+    return referent(tensor_tag, each.second).has_value();
+  };
+  const auto is_saved = [&](const auto& each) { return state.find(each.first) != nullptr; };
+  if (entries.empty() || !std::ranges::all_of(entries, is_tensor) ||
+      std::ranges::any_of(objects, is_saved) || std::ranges::count_if(objects, is_model) != 1)
+    return;
+  state = Value::Dict{{std::ranges::find_if(objects, is_model)->first, state}};
+}
+
 }  // namespace
 
 StateLoader::StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, const State& objects,
-                         Stateful* random, ScriptStart& start, bool strict, Staging& staging,
-                         const RenameKey& rename)
+                         Stateful* random, ScriptStart& start, const Matching& matching,
+                         Staging& staging)
     : path_(checkpoint.path),
-      strict_(strict),
+      strict_(matching.strict),
+      is_source_(matching.is_source),
       load_planner_(checkpoint, staging, ranks.size() > 2),
       random_(random),
       start_(start) {
   const int rank = ranks.rank();
   const bool is_new_rank = rank >= checkpoint.ranks();
-  const KeyMapping mapping(objects, rename);
+  KeyMapping mapping(objects, matching.rename);
   const auto view_of = [&](int each) {
-    return rename ? renamed_view(checkpoint, each, mapping) : checkpoint.view(each);
+    CheckpointReader::View view =
+        matching.rename ? renamed_view(checkpoint, each, mapping) : checkpoint.view(each);
+    name_loose_weights(view.state, objects);
+    return view;
   };
   const CheckpointReader::View saved = view_of(is_new_rank ? 0 : rank);
   for (const auto& [name, object] : objects) {
@@ -60,6 +79,7 @@ StateLoader::StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, c
     }
     loads_.push_back(std::move(load));
   }
+  if (is_source_) require_some_weights(objects);
 
   // Objects that nothing could check are loaded first, so that if one refuses its state, the
   // weights are still untouched. Models come next, and so have first claim on shared memory.
@@ -92,7 +112,7 @@ StateLoader::Load StateLoader::plan(const std::string& name, Stateful& object,
                             start_.with_new_keys(name, tree, load.live, record));
   } else {
     load.compatibility.problems = {fmt::format(
-        "The checkpoint holds nothing of that name. It has {}.", listed_keys(saved.state))};
+        "The checkpoint has no entry with that name. It has {}.", listed_keys(saved.state))};
   }
   refuse_or_warn(name, load.compatibility.problems, load.compatibility.state.has_value());
   return load;
@@ -104,12 +124,30 @@ void StateLoader::refuse_or_warn(const std::string& name, const std::vector<std:
   const std::string subject = fmt::format("\"{}\" from {}", name, path_);
   if (strict_) {
     fail<CheckpointError>(
-        "cannot restore {}:{}\n  Nothing was changed. To load the rest, pass strict=False.",
-        subject, indented(problems));
+        "cannot restore {}:{}\n  Nothing was changed. {}To load the rest, pass strict=False.",
+        subject, indented(problems), is_source_ ? "If the names differ, pass rename=. " : "");
   }
   warnings_.push_back(
       fmt::format("{} {}:{}", loads_the_rest ? "restored only the matching parts of" : "skipped",
                   subject, indented(problems)));
+}
+
+/// Or else the run would start from random weights, and its checkpoints would then hide the source.
+void StateLoader::require_some_weights(const State& objects) const {
+  const auto is_model = [](const auto& each) {
+    return each.second->role() == Stateful::Role::Model;
+  };
+  const auto has_weights = [](const Load& load) {
+    return load.compatibility.matches > 0 || load.compatibility.proposal;
+  };
+  if (warnings_.empty() || std::ranges::none_of(objects, is_model) ||
+      std::ranges::any_of(loads_, has_weights))
+    return;
+  const std::string& first = warnings_.front();
+  fail<CheckpointError>(
+      "no tensor in {} matches the model:{}\n  Nothing was changed. If the names differ, pass "
+      "rename=.",
+      path_, first.substr(std::min(first.find('\n'), first.size())));
 }
 
 void StateLoader::bind(Load& load, bool is_new_rank) {

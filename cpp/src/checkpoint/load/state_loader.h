@@ -8,14 +8,21 @@
 
 namespace dlrt {
 
+/// How saved names are matched with the state's.
+struct Matching {
+  bool strict = true;
+  /// It is a restore's `source`, which must give the models something even if it is not strict.
+  bool is_source = false;
+  RenameKey rename;
+};
+
 /// Loads one rank's objects, in two steps, so that the ranks can agree in between.
 class StateLoader {
  public:
   /// Reads and verifies what `objects` need. Changes none of them. `random` is null unless the
   /// whole state is restored. Throws `CorruptionError`, or a `CheckpointError` for a mismatch.
   StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, const State& objects,
-              Stateful* random, ScriptStart& start, bool strict, Staging& staging,
-              const RenameKey& rename = {});
+              Stateful* random, ScriptStart& start, const Matching& matching, Staging& staging);
 
   void apply();
 
@@ -33,11 +40,13 @@ class StateLoader {
   Load plan(const std::string& name, Stateful& object, const CheckpointReader::View& saved);
   void refuse_or_warn(const std::string& name, const std::vector<std::string>& problems,
                       bool loads_the_rest);
+  void require_some_weights(const State& objects) const;
   void bind(Load& load, bool is_new_rank);
   void ask_modules(Load& load);
 
   const std::string path_;
   const bool strict_;
+  const bool is_source_;
   LoadPlanner load_planner_;
   Stateful* random_;
   ScriptStart& start_;

@@ -5,11 +5,11 @@
 
 namespace dlrt {
 
-void fail_as_torn(const Attempt& attempt) {
+void fail_as_torn(int64_t step) {
   fail<CheckpointError>(
       "step {} was not saved: the optimizer's state changed while it was being copied. Pass "
       "overlap=\"none\" to the CheckpointManager.",
-      attempt.id.step);
+      step);
 }
 
 AsyncCheckpointer::AsyncCheckpointer(RunResources& shared, RunClaim& claim, Overlap overlap)

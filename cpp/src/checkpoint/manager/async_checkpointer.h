@@ -27,7 +27,7 @@ struct PendingSave {
 };
 
 /// Throws the error for a save that was dropped because its state changed during the copy.
-[[noreturn]] void fail_as_torn(const Attempt& attempt);
+[[noreturn]] void fail_as_torn(int64_t step);
 
 /// Takes snapshots of a state and sees them committed. It decides how to save, and never when.
 /// For one thread at a time.
@@ -74,6 +74,7 @@ class AsyncCheckpointer {
 
   /// Whether the last save has ended with neither a commit nor a failure.
   bool dropped_last() const;
+  int64_t last_step() const { return latest_ ? latest_->step : 0; }
 
  private:
   bool may_copy_on_device(int64_t step) const;

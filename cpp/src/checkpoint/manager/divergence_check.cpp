@@ -19,8 +19,8 @@ void DivergenceCheck::note_step() {
   after_rollback_.reset();
 }
 
-void DivergenceCheck::check(bool is_still_so) {
-  const std::string weight = first_trainable(state_, nonfinite_, is_still_so);
+void DivergenceCheck::check(bool checks_live_weights) {
+  const std::string weight = first_trainable(state_, nonfinite_, checks_live_weights);
   if (weight.empty()) return nonfinite_.clear();
   saver_.drain();
   const std::vector<Entry> entries = run_.entries();

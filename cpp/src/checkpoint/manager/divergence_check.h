@@ -16,8 +16,8 @@ class DivergenceCheck {
   void note_restore(const Restored& restored);
   /// `update`, as the job takes a step from what it has restored.
   void note_step();
-  /// With `is_still_so`, it passes if the script has mended those weights since.
-  void check(bool is_still_so);
+  /// With `checks_live_weights`, it passes if the script has mended those weights since.
+  void check(bool checks_live_weights);
 
  private:
   const State& state_;

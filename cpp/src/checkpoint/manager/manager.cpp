@@ -237,12 +237,15 @@ void SaveHandle::wait() const {
   const Attempt attempt = pending_->attempt();
   attempt.outcome.wait();
   in_turn([&] { manager->saver().check_outcome(attempt); });
-  if (attempt.outcome.get() != SaveOutcome::Committed) fail_as_torn(attempt);
+  if (attempt.outcome.get() != SaveOutcome::Committed) fail_as_torn(attempt.id.step);
 }
 
 void SaveHandle::record(const Metrics& metrics) const {
   const auto manager = manager_.lock();
-  if (!manager) fail<CheckpointError>("cannot record metrics: the CheckpointManager is gone");
+  if (!manager)
+    fail<CheckpointError>(
+        "cannot record metrics, because the CheckpointManager has been deleted. Keep a reference "
+        "to it.");
   const CheckpointManager::Impl::Turn turn(*manager);
   manager->saver().record(*pending_, metrics);
 }

@@ -23,7 +23,6 @@ int64_t ManagerImpl::restore(const RestoreOptions& options) {
     if (options.step || options.best) save_before_restore();
   }
   prepare_to_read();
-  const bool is_new_job = claim_.is_new_job();
   const Restored restored = loader_.restore(options);
   if (shutdown_.is_closed()) {
     shared_.staging.clear();
@@ -32,8 +31,9 @@ int64_t ManagerImpl::restore(const RestoreOptions& options) {
     checkpointer_.pin_ahead();
   }
   last_restore_.note(restored, options, /*may_run_callbacks=*/!shutdown_.is_closed());
-  if (is_new_job && !restored.found.id && !options.source)
+  if (!restored.found.id && !options.source && !has_restored_ && !claim_.claimed())
     last_restore_.forbid_training(loader_.check_fresh_start());
+  has_restored_ = true;
   steps_.note_restore(restored.step, restored.found.is_rollback);
   divergence_.note_restore(restored);
   saver_.note_restore();
@@ -86,7 +86,7 @@ void ManagerImpl::begin_step(int64_t step, bool is_explicit_save) {
   saver_.begin_writing(/*has_work_to_lose=*/is_explicit_save);
   last_restore_.commit();
   divergence_.note_step();
-  if (!is_explicit_save || points_.sees_updates()) divergence_.check(/*is_still_so=*/true);
+  if (!is_explicit_save || points_.sees_updates()) divergence_.check(/*checks_live_weights=*/true);
   if (!evaluation_.is_active() || (step != steps_.current() && !points_.is_at_epoch_end()))
     points_.reach(Moment::Step);
   steps_.move_to(step);
@@ -204,6 +204,7 @@ void ManagerImpl::close(bool finished) {
   const auto release = c10::make_scope_exit([&] {
     if (shared_.mirror && !finished) shared_.mirror->stop();
     shared_.watcher.reset();
+    shared_.keep_rule.revoke();
     evaluation_.clear_callbacks();
     weights_.clear();
   });

@@ -63,6 +63,7 @@ class ManagerImpl {
   RunEnd end_{shared_,       claim_, checkpointer_, shutdown_,  points_,
               last_restore_, steps_, saver_,        divergence_};
 
+  bool has_restored_ = false;                 ///< Whether a restore has passed all its checks.
   std::optional<bool> checked_with_updates_;  ///< Set once the state has proved restorable.
 };
 

@@ -88,13 +88,13 @@ void RunClaim::refuse_unseen(const Listing& listing) const {
     if (ids.empty() || (newest_seen_ && !ids.front().newer_than(*newest_seen_))) continue;
     if (!has_restored_) {
       fail<CheckpointError>(
-          "{} already holds checkpoints. Call restore() to go on from them, or choose another {} "
+          "{} already holds checkpoints. Call restore() to resume from them, or choose another {} "
           "to start afresh.",
           place, place == run_.path() ? "directory" : "mirror");
     }
     fail<CheckpointError>(
         "another job has saved step {} in {} since this job's restore(). Nothing was changed. "
-        "Start this job again to go on from there, or give it a run of its own.",
+        "Restart this job to resume from there, or give it its own directory and mirror.",
         ids.front().step, place);
   }
 }
@@ -107,13 +107,15 @@ bool RunClaim::claim_generation(int64_t least, bool has_work_to_lose) {
   std::string id = listing ? common_run_id(run_, *store_, *listing) : run_id_of(run_);
   if (id.empty()) id = writer_.run.empty() ? random_token() : writer_.run;
   if (!provenance_.run.empty() && provenance_.run != id) {
-    fail<CheckpointError>("{} holds another run than the one that this job restored",
-                          run_.path().string());
+    fail<CheckpointError>(
+        "{} now holds a different run from the one that this job restored. Restart the job.",
+        run_.path().string());
   }
   if (const std::string last = mirror_ != nullptr ? "" : run_.status_field("mirror");
       !last.empty()) {
-    log_info("this job has no mirror, so its checkpoints will not reach {}, as the last job's did",
-             last);
+    log_info(
+        "this job has no mirror, so its checkpoints will not reach {}, which the previous job used",
+        last);
   }
   set_run_id(id);
   if (!run_.list().empty()) run_.set_id(id);
@@ -161,11 +163,15 @@ void RunClaim::claim(int64_t step, bool has_work_to_lose) {
   const auto follow = [&] {
     if (keeps_another_disk()) {
       if (const std::string id = run_id_of(run_); !id.empty() && id != writer_.run) {
-        fail<CheckpointError>("{} holds another run than rank 0's directory. Choose an empty one.",
-                              run_.path().string());
+        fail<CheckpointError>(
+            "{} holds a different run from rank 0's directory. Use an empty directory on this "
+            "node.",
+            run_.path().string());
       }
       if (!run_.claim(generation))
-        fail<CheckpointError>("another job is starting in {}", run_.path().string());
+        fail<CheckpointError>(
+            "another job is starting in {}. Stop it, or use a different directory.",
+            run_.path().string());
       run_.sign_claim(claim.at(1));
       run_.set_id(writer_.run);
       mirror_->join(writer_, claim.at(3) == "true", ranks_);

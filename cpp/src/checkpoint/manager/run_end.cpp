@@ -40,7 +40,7 @@ void RunEnd::finish() {
   committer_.prune();  // What was being uploaded or restored had to stay.
   saver_.drain();
   divergence_.update();
-  divergence_.check(/*is_still_so=*/false);
+  divergence_.check(/*checks_live_weights=*/false);
   shutdown_.announce_status("finished", steps_.trained());
   if (!ranks_.leads()) return;
   const int64_t left = steps_.is_stepped() ? 0 : points_.uncounted_updates();

@@ -77,7 +77,8 @@ std::string RunLoader::check_fresh_start() {
     log_info("starting from step 0: {} has no checkpoint to resume from", run_.path().string());
   if (foreign.empty()) return "";
   std::string refusal = fmt::format(
-      "{} is not dlrt's, so this run would start from step 0. To continue from it, pass it to "
+      "{} is not a checkpoint of this run, so this run would start from step 0. To continue from "
+      "it, pass it to "
       "restore(source=...), "
       "or load it yourself and call save(its step). To start afresh beside it, call save(0).",
       foreign);

@@ -4,6 +4,7 @@
 
 #include "checkpoint/mirror/mirror.h"
 #include "checkpoint/run/committer.h"
+#include "checkpoint/run/revocable_rule.h"
 #include "checkpoint/state/random_state.h"
 #include "checkpoint/state/script_start.h"
 #include "dlrt/checkpoint.h"
@@ -12,9 +13,10 @@ namespace dlrt {
 
 /// What the parts of one manager share. Each part keeps references to just those that it uses.
 struct RunResources {
-  RunResources(const Path& directory, State objects, const CheckpointOptions& options)
+  RunResources(const Path& directory, State objects, CheckpointOptions options)
       : state(std::move(objects)),
-        retention(options.retention),
+        keep_rule(options.retention.keep_rule),
+        retention(with_revocable_rule(options)),
         watcher(options.watcher),
         observer(options.meter ? options.meter : std::make_shared<RunObserver>()),
         ranks(options.job),
@@ -29,6 +31,7 @@ struct RunResources {
         committer(run, ranks, mirror.get(), estimator, options) {}
 
   const State state;
+  RevocableRule keep_rule;
   const Retention retention;
   std::shared_ptr<StopSignal> watcher;          ///< Null if there is none, and after closing.
   const std::shared_ptr<RunObserver> observer;  ///< Never null.
@@ -41,6 +44,12 @@ struct RunResources {
   const std::unique_ptr<Mirror> mirror;  ///< Or null.
   Store* const store;                    ///< The mirror's.
   Committer committer;
+
+ private:
+  const Retention& with_revocable_rule(CheckpointOptions& options) const {
+    options.retention.keep_rule = keep_rule.handle();
+    return options.retention;
+  }
 };
 
 }  // namespace dlrt

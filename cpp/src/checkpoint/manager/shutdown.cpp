@@ -99,8 +99,8 @@ void Shutdown::throw_preempted() {
   if (const auto note = ranks_.leads() ? run_.read_note(last) : nullptr;
       note && !note->is_ready()) {
     message +=
-        ". A resume starts from an earlier step, so that this one's evaluation runs again; "
-        "with checkpoints.every() it would not have to";
+        ". The next job resumes from an earlier step, so that the interrupted evaluation runs "
+        "again. Use checkpoints.every() to avoid repeating steps";
   }
   if (is_news && ranks_.leads()) send_log(message);
   throw Preempted(message);

@@ -95,7 +95,7 @@ void StepSaver::wait_for_disk() {
                           last->step, run_.path().string());
   }
   if (ranks_.several() && !shutdown_.is_preempted() && checkpointer_.dropped_last())
-    fail_as_torn(last_save_->attempt());
+    fail_as_torn(checkpointer_.last_step());
 }
 
 void StepSaver::check_outcome(const Attempt& attempt) {

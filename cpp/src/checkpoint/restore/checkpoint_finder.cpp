@@ -79,8 +79,14 @@ void CheckpointFinder::fill_in(Entry& entry) {
 void CheckpointFinder::check_nothing_found(const Choice& choice,
                                            const ResumeSelector& selector) const {
   if (choice.best) {
-    fail<CheckpointError>("no checkpoint in {} has \"{}\" recorded. Pass it to record().",
-                          location(), choice.best->metric);
+    std::set<std::string> recorded;
+    for (const Entry& entry : selector.entries()) {
+      for (const auto& [name, value] : entry.metrics) recorded.insert(name);
+    }
+    fail<CheckpointError>(
+        "no checkpoint in {} has \"{}\" recorded. Pass it to record(). The recorded metrics are "
+        "[{}].",
+        location(), choice.best->metric, fmt::join(recorded, ", "));
   }
   if (choice.step && selector.is_explicit()) {
     fail<CheckpointError>("{} has no checkpoint of step {}. It has steps [{}].", location(),
@@ -91,7 +97,7 @@ void CheckpointFinder::check_nothing_found(const Choice& choice,
       std::ranges::none_of(passed, [](const Entry* each) { return each->note->is_first; })) {
     fail<CheckpointError>(
         "step {0} in {1} was saved before the script had finished that step, as with an evaluation "
-        "still to come, and no earlier checkpoint is left. To go on from it and skip the rest of "
+        "still to come, and no earlier checkpoint is left. To resume from it and skip the rest of "
         "that step, call restore(step={0}).",
         passed.front()->id.step, location());
   }
@@ -108,13 +114,13 @@ void CheckpointFinder::abandon_fragments(Lineage& lineage, bool starts_afresh) c
         lineage.abandon({found->provenance.job, id.generation, id.sequence, id.sequence});
         if (!std::exchange(starts_afresh, false)) continue;
         warn(
-            "starting afresh: {} has a part of step {}, but the rest is on no node's disk, and not "
-            "in {}.",
+            "starting afresh: {} has only some ranks' files of step {}, and the others are neither "
+            "on any node's disk nor in {}.",
             run_.path().string(), id.step, mirror_->location);
       } else if (starts_afresh) {
         fail<CheckpointError>(
-            "{} has a part of step {}, which never reached {}. Start the job again with its {} "
-            "ranks on the same nodes; or, to start afresh, move the directory away.",
+            "{} has only some ranks' files of step {}, which never reached {}. Start the job again "
+            "with its {} ranks on the same nodes; or, to start afresh, move the directory away.",
             run_.path().string(), id.step, mirror_->location, found->ranks);
       }
     } catch (const CorruptionError&) {  // NOLINT(bugprone-empty-catch): it is a download that was
@@ -153,8 +159,9 @@ CheckpointFinder::Found CheckpointFinder::load_first_good(const Choice& choice, 
     }
     if (picked == nullptr && !damage.empty()) {
       fail<CheckpointError>(
-          "cannot restore from {}: every checkpoint that would do is damaged:{}\n  Nothing was "
-          "changed. Bring back a good copy, or move the directory away to start afresh.",
+          "cannot restore from {}: every checkpoint that could be restored is damaged:{}\n  "
+          "Nothing was changed. Bring back a good copy, or move the directory away to start "
+          "afresh.",
           location(), indented(damage));
     }
     if (picked == nullptr) check_nothing_found(choice, *selector);

@@ -11,6 +11,8 @@ namespace dlrt {
 ForeignSource::ForeignSource(std::string location, FileSystem& disk, Path cache, RankGroup& ranks,
                              StorageTopology topology)
     : location_(std::move(location)), disk_(disk), cache_(std::move(cache)), path_(location_) {
+  if (!is_url(location_) && location_.ends_with(".safetensors.index.json"))
+    path_ = absolute_directory(path_).parent_path();
   const auto look = [&] { return std::to_string(static_cast<int>(find_kind())); };
   kind_ = static_cast<Kind>(std::stoi(ranks.decide("restore(source=)", look)));
   if (!is_foreign() || !is_url(location_)) return;
@@ -21,13 +23,16 @@ ForeignSource::ForeignSource(std::string location, FileSystem& disk, Path cache,
     owns_cache_ = true;
     try {
       store_for_url(location_.substr(0, location_.rfind('/')))->get({name}, cache_);
-      if (!disk_.status(path_))
-        fail<CheckpointError>("{} does not exist. Check the path.", location_);
     } catch (...) {
       remove_tree(disk_, cache_);
       throw;
     }
   });
+  // With no such object, it may be a run whose name only looks like a file's.
+  if (ranks.decide("restore(source=)", [&] { return disk_.status(path_) ? "file" : ""; }).empty()) {
+    kind_ = Kind::Dlrt;
+    return;
+  }
   ranks.await(cache_.parent_path(), [&] { return !disk_.list(cache_).empty(); });
 }
 
@@ -48,15 +53,14 @@ ForeignSource::Kind ForeignSource::find_kind() const {
     if (entry.name == manifest_name || CheckpointId::parse(entry.name)) return Kind::Dlrt;
   }
   if (disk_.status(path_ / ".metadata")) return Kind::DcpFolder;
-  return safetensors_in(disk_, path_).empty() ? Kind::Dlrt : Kind::SafetensorsFolder;
+  return is_safetensors_folder(disk_, path_) ? Kind::SafetensorsFolder : Kind::Dlrt;
 }
 
 ImportedFile ForeignSource::open(const RestoreOptions& options) const {
   require(!options.step && !options.best, "{} is a single checkpoint, so leave out the step",
           location_);
-  if (kind_ == Kind::SafetensorsFolder)
-    return open_safetensors(disk_, safetensors_in(disk_, path_));
-  if (path_.extension() == ".safetensors") return open_safetensors(disk_, {path_});
+  if (kind_ == Kind::SafetensorsFolder || path_.extension() == ".safetensors")
+    return open_safetensors(disk_, path_);
   if (!options.importer) {
     fail<CheckpointError>(
         "cannot read {} from C++. Convert it to safetensors, or set RestoreOptions::importer.",

@@ -1,5 +1,6 @@
 #include "checkpoint/restore/location.h"
 
+#include "checkpoint/run/foreign_files.h"
 #include "checkpoint/save/standalone_directory.h"
 #include "support/report.h"
 
@@ -43,6 +44,13 @@ CheckpointReader& Location::load(const Choice& choice, const CheckpointFinder::L
   if (checkpoint) {
     finder->load_one(*checkpoint, remote_ != nullptr, load);
   } else if (!finder->load_first_good(choice, load).id) {
+    if (const auto foreign =
+            remote_ ? std::nullopt : find_foreign_checkpoint(run->disk(), run->path())) {
+      fail<CheckpointError>(
+          "{} holds no checkpoint of dlrt's, but it has {}. A CheckpointManager's "
+          "restore(source=...) can read that file, or a DCP folder.",
+          finder->location(), foreign->string());
+    }
     fail<CheckpointError>("{} holds no checkpoint. Check the path.", finder->location());
   }
   return *finder->stored;

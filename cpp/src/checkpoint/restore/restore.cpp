@@ -47,7 +47,7 @@ class Restoring {
       state_loader_ = std::make_unique<StateLoader>(
           stored, target_.ranks, selected(target_.state, options_),
           options_.only || stored.read_imported ? nullptr : &target_.random, target_.start,
-          options_.strict, target_.staging, options_.rename);
+          Matching{options_.strict, options_.source.has_value(), options_.rename}, target_.staging);
       const bool read_all = options_.strict && !options_.only &&
                             stored.ranks() == target_.ranks.size() && stored.avoided.empty();
       own_ = read_all ? std::optional(stored.written_by(target_.ranks.rank())) : std::nullopt;
@@ -110,7 +110,7 @@ void restore_foreign(const ForeignSource& source, FileSystem& disk, const Restor
   target.ranks.each_however_long("restore(source=)", [&] {
     const RenameKey rename = std::exchange(options.rename, nullptr);
     imported = import_checkpoint(disk, options.source.value_or(Path()), source.open(options),
-                                 selected(target.state, options), rename);
+                                 selected(target.state, options), target.state, rename);
     if (imported.only_model && !options.only) options.only = std::vector{*imported.only_model};
     restoring.emplace(target, options).load()(*imported.reader);
   });
@@ -123,13 +123,15 @@ void restore_foreign(const ForeignSource& source, FileSystem& disk, const Restor
 
 void restore_source(RunDirectory& run, const RestoreTarget& target, const RestoreOptions& options,
                     Restored& restored) {
-  const std::string cache = target.ranks.decide("restore(source=)", scratch_name);
-  if (const ForeignSource source(options.source.value_or(Path()), run.disk(), run.path() / cache,
+  const auto new_cache = [&] {
+    return run.path() / target.ranks.decide("restore(source=)", scratch_name);
+  };
+  if (const ForeignSource source(options.source.value_or(Path()), run.disk(), new_cache(),
                                  target.ranks, target.topology);
       source.is_foreign())
     return restore_foreign(source, run.disk(), target, options, restored);
-  Location place(options.source.value_or(Path()), run.shared_disk(), run.path() / cache,
-                 target.ranks, target.topology);
+  Location place(options.source.value_or(Path()), run.shared_disk(), new_cache(), target.ranks,
+                 target.topology);
   place.finder->loads_in_place = true;
   Restoring restoring(target, options);
   Choice choice = restoring.choice();

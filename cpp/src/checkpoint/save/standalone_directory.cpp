@@ -56,6 +56,7 @@ std::string StandaloneDirectory::begin() const {
     disk_.rename(found, path_);
     disk_.sync_directory(path_.parent_path());
   }
+  refuse_broken_link(disk_, path_);
   require_replaceable();
   make_directories(disk_, path_.parent_path());
   sweep();

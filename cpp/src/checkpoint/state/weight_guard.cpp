@@ -205,14 +205,14 @@ void WeightGuard::with_noted_weights(const std::function<void()>& work) const {
 }
 
 std::string first_trainable(const State& state, const std::vector<std::string>& names,
-                            bool is_still_so) {
+                            bool checks_live_weights) {
   if (names.empty()) return "";
   const std::set<std::string> wanted(names.begin(), names.end());
   for (const auto& [name, object] : state) {
     for (const auto& [key, tensor] : object->weights()) {
       std::string path = fmt::format("{}/{}", name, key);
       if (!wanted.contains(path)) continue;
-      if (!is_still_so) return path;
+      if (!checks_live_weights) return path;
       const at::Tensor dense = tensor.detach().cpu().contiguous();
       if (has_nonfinite(dense.scalar_type(),
                         {static_cast<const std::byte*>(dense.const_data_ptr()), dense.nbytes()})) {

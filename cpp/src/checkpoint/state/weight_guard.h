@@ -57,8 +57,8 @@ class WeightGuard {
 };
 
 /// The first of a manifest's tensor names that is a trainable weight of `state`, or an empty text.
-/// With `is_still_so`, only one that holds NaN or +infinity now.
+/// With `checks_live_weights`, only one that holds NaN or +infinity now.
 std::string first_trainable(const State& state, const std::vector<std::string>& names,
-                            bool is_still_so);
+                            bool checks_live_weights);
 
 }  // namespace dlrt
