@@ -66,13 +66,13 @@ def test_bad_files_are_named_with_the_fix(tmp_path):
     np.savez(tmp_path / "zipped", np.ones(9, np.int32))
     (tmp_path / "odd.bin").write_bytes(bytes(9))
     for name, dtype, message in [
-        ("floats.npy", None, "holds <f8.*astype"),
+        ("floats.npy", None, "dtype is <f8.*astype"),
         ("big.npy", None, "little-endian"),
         ("fortran.npy", None, "Fortran order"),
-        ("good.npy", "uint16", "holds int32, and dtype is uint16"),
+        ("good.npy", "uint16", "holds int32, but dtype=uint16"),
         ("zipped.npz", "uint8", "zip file"),
         ("odd.bin", None, "Pass the dtype"),
-        ("odd.bin", "uint16", "9 bytes are no whole number of uint16"),
+        ("odd.bin", "uint16", "9 bytes are not a whole number of uint16"),
     ]:
         with pytest.raises(RuntimeError, match=f"{name}: .*{message}"):
             Tokens(tmp_path / name, 2, dtype)
