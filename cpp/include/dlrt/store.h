@@ -70,11 +70,12 @@ class Store {
   const std::string location;
 };
 
-/// Makes the store for a URL. It should check the URL, and contact nothing yet.
+/// Makes the store for a URL, which has no slash at its end. It should check the URL, and contact
+/// nothing yet.
 using StoreFactory = std::function<std::unique_ptr<Store>(const std::string& url)>;
 
-/// Makes dlrt accept URLs that start with `scheme://` wherever it accepts `s3://`: as a mirror, as
-/// a restore's source, and in `load`. `factory` makes the store for each such URL. Thread safe.
+/// Makes dlrt accept URLs that start with `scheme://` as a mirror, as a restore's source, and
+/// in `load`. `factory` makes the store for each such URL. Thread safe.
 void register_store(const std::string& scheme, StoreFactory factory);
 
 }  // namespace dlrt

@@ -178,10 +178,8 @@ class S3Store final : public Store {
   const std::vector<std::string> variables_ = current_variables();
 };
 
-}  // namespace
-
 std::unique_ptr<Store> s3_store(const std::string& url) {
-  const std::string rest = url.substr(5, std::max<size_t>(url.find_last_not_of('/') + 1, 5) - 5);
+  const std::string rest = url.substr(std::string_view("s3://").size());
   const std::string bucket = rest.substr(0, rest.find('/'));
   const std::string prefix = rest.substr(std::min(bucket.size() + 1, rest.size()));
   const auto suits_a_bucket = [](unsigned char c) {
@@ -199,4 +197,7 @@ std::unique_ptr<Store> s3_store(const std::string& url) {
   return std::make_unique<S3Store>(bucket, prefix);
 }
 
+const BuiltInStore s3_scheme("s3", s3_store);
+
+}  // namespace
 }  // namespace dlrt

@@ -9,7 +9,7 @@ namespace {
 
 struct Schemes {
   std::mutex mutex;
-  std::map<std::string, StoreFactory> factories{{"s3", s3_store}};
+  std::map<std::string, StoreFactory> factories;
 };
 
 Schemes& schemes() {
@@ -26,14 +26,23 @@ void register_store(const std::string& scheme, StoreFactory factory) {
   schemes().factories[scheme] = std::move(factory);
 }
 
+BuiltInStore::BuiltInStore(const char* scheme,
+                           std::unique_ptr<Store> (*make)(const std::string&)) noexcept {
+  schemes().factories.emplace(scheme, make);
+}
+
 std::unique_ptr<Store> store_for_url(const std::string& url) {
   std::unique_lock lock(schemes().mutex);
   const auto known = schemes().factories.find(url.substr(0, url.find("://")));
-  require(known != schemes().factories.end(),
-          "{} has an unsupported URL scheme. Use a directory or s3://bucket/prefix.", url);
+  if (known == schemes().factories.end()) {
+    std::string names;
+    for (const auto& [scheme, make] : schemes().factories)
+      names += fmt::format(" or {}://", scheme);
+    fail<std::invalid_argument>("{} has an unsupported URL scheme. Use a directory{}.", url, names);
+  }
   const StoreFactory factory = known->second;
   lock.unlock();
-  return factory(url);
+  return factory(url.substr(0, std::max(url.find_last_not_of('/') + 1, url.find("://") + 3)));
 }
 
 }  // namespace dlrt

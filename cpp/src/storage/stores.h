@@ -21,6 +21,10 @@ std::unique_ptr<Store> store_for_url(const std::string& url);
 /// that `lists_folder` accepts, since the user may keep anything else there.
 std::unique_ptr<Store> directory_store(std::shared_ptr<FileSystem> disk, const Path& root,
                                        std::function<bool(const std::string&)> lists_folder);
-std::unique_ptr<Store> s3_store(const std::string& url);
+
+/// A constant of this type, in a store's own file, gives that store a URL scheme.
+struct BuiltInStore {
+  BuiltInStore(const char* scheme, std::unique_ptr<Store> (*make)(const std::string& url)) noexcept;
+};
 
 }  // namespace dlrt

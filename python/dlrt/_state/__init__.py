@@ -11,32 +11,16 @@ from dlrt import _C
 from dlrt._errors import CheckpointError
 from dlrt._state import classes
 from dlrt._state.adapter import (
+    ADAPTERS,
     Adapter,
     AmbientAdapter,
-    ContainerAdapter,
-    GeneratorAdapter,
-    MetricAdapter,
     Native,
-    ObjectAdapter,
     StateDictAdapter,
-    TensorAdapter,
     ValueAdapter,
 )
-from dlrt._state.model import ModelAdapter
-from dlrt._state.optimizer import OptimizerAdapter
-from dlrt._state.schedule import SchedulerAdapter
 
-ADAPTERS: tuple[type[Adapter], ...] = (
-    MetricAdapter,
-    ModelAdapter,
-    OptimizerAdapter,
-    SchedulerAdapter,
-    ObjectAdapter,
-    TensorAdapter,
-    GeneratorAdapter,
-    ContainerAdapter,
-)
-"""An entry gets the first that understands it."""
+# Importing an adapter's file is what puts it to use.
+from dlrt._state import model, optimizer, schedule  # isort: skip  # noqa: F401
 
 
 @dataclass(frozen=True)
@@ -72,7 +56,7 @@ def adapt(state: Mapping[str, Any], takes_values: bool = False) -> list[tuple[st
 
     def adapter_for(name: str, value: Any) -> Adapter:
         others = {key: other for key, other in objects.items() if other is not value}
-        if takes_values and StateDictAdapter.understands(value):
+        if takes_values and StateDictAdapter.is_state_dict(value):
             return StateDictAdapter(name, value, others)
         for kind in ADAPTERS:
             if kind.understands(value):
@@ -110,7 +94,7 @@ def _refuse(name: str, value: Any) -> NoReturn:
     elif classes.has_fields(value) and not classes.is_data(type(value)):
         advice = "Put its values in a dict, or give it state_dict() and load_state_dict()."
     else:
-        advice = "Put it in a dict, or give it state_dict() and load_state_dict()."
+        advice = "Put it in a dict as plain values, or give it state_dict() and load_state_dict()."
     raise CheckpointError(
         f"cannot save {name}: a {type(value).__name__} cannot be restored in place. {advice}"
     )

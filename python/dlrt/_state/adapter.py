@@ -18,6 +18,10 @@ from dlrt._state.classes import Known
 _SIMPLE = {type(None), bool, int, float, str, torch.Tensor}
 
 
+ADAPTERS: list[type["Adapter"]] = []
+"""Every subclass of `Adapter` that has been imported, in the order in which they are asked."""
+
+
 class Native:
     """A dlrt object whose state is in C++, where the manager reaches it directly."""
 
@@ -44,12 +48,18 @@ class Adapter(abc.ABC):
     the other methods, whose trees are encoded as `tree` describes.
     """
 
+    generality = 0
+    """Of several classes that understand an entry, the least general gets it."""
     role = _C.Role.OTHER
     fenced = False
     has_script_state = True
     """Whether a script may change it between steps, as opposed to training alone."""
     is_per_rank = False
     """Whether each rank has a state of its own."""
+
+    def __init_subclass__(cls) -> None:
+        ADAPTERS.append(cls)
+        ADAPTERS.sort(key=lambda each: each.generality)
 
     def __init__(self, name: str, target: Any, others: Mapping[str, Any] | None = None) -> None:
         self.name = name
@@ -140,6 +150,8 @@ class Adapter(abc.ABC):
 
 
 class ObjectAdapter(Adapter):
+    generality = 2
+
     def __init__(self, name: str, target: Any, others: Mapping[str, Any] | None = None) -> None:
         super().__init__(name, target, others)
         self._is_scaler = hasattr(target, "unscale_") or hasattr(target, "autocast")
@@ -168,6 +180,7 @@ class ObjectAdapter(Adapter):
 
 
 class GeneratorAdapter(Adapter):
+    generality = 3
     has_script_state = False
     is_per_rank = True
     _in_a_state: ClassVar[weakref.WeakSet["GeneratorAdapter"]] = weakref.WeakSet()
@@ -217,6 +230,7 @@ class AmbientAdapter(Adapter):
 
 
 class TensorAdapter(Adapter):
+    generality = 3
     role = _C.Role.IN_PLACE
 
     @staticmethod
@@ -256,7 +270,7 @@ class StateDictAdapter(Adapter):
     has_script_state = False
 
     @staticmethod
-    def understands(value: object) -> bool:
+    def is_state_dict(value: object) -> bool:
         if not isinstance(value, OrderedDict) or not value:
             return False
         return all(type(k) is str and isinstance(v, torch.Tensor) for k, v in value.items())
@@ -274,6 +288,7 @@ class StateDictAdapter(Adapter):
 class ContainerAdapter(Adapter):
     """A dict, a list, a dataclass or another value that can be given new content."""
 
+    generality = 3
     role = _C.Role.IN_PLACE
 
     @staticmethod

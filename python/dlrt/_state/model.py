@@ -74,6 +74,7 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ModelAdapter(Adapter):
+    generality = 1  # A metric is a module too.
     role = _C.Role.MODEL
 
     def __init__(self, name: str, target: Any, others: Mapping[str, Any]) -> None:

@@ -87,6 +87,8 @@ def _with_tails(replayed: Any, saved: Any) -> Any:
 
 
 class SchedulerAdapter(ObjectAdapter):
+    generality = 1
+
     def __init__(self, name: str, target: Any, others: Mapping[str, Any]) -> None:
         super().__init__(name, target, others)
         self._peers: list[SchedulerAdapter] = []

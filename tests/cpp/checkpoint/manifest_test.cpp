@@ -51,8 +51,8 @@ TEST_F(ForgedManifest, APathThatLeavesTheDirectoryIsRefused) {
 }
 
 TEST_F(ForgedManifest, AbsurdSizesAreRefusedBeforeAnyMemoryIsTaken) {
-  expect_refusal("/tensors/0/shape", {1LL << 40, 1LL << 40}, "absurd");
-  expect_refusal("/tensors/0/shape", {0, 1LL << 62}, "absurd");
+  expect_refusal("/tensors/0/shape", {1LL << 40, 1LL << 40}, "impossibly large");
+  expect_refusal("/tensors/0/shape", {0, 1LL << 62}, "impossibly large");
   expect_refusal("/tensors/0/shape", {3, 1LL << 40}, "do not cover it exactly");
   expect_refusal("/tensors/0/shape", {-3, -4}, "negative");
   expect_refusal("/tensors/0/chunks/0/begin", 1LL << 62, "outside its file");

@@ -21,7 +21,7 @@ struct Row {
   Value::List places;
 };
 
-void add_rows(Store& store, const Listing& listing, const char* place,
+void add_rows(Store& store, const Listing& listing, const std::string& place,
               std::map<std::string, Row>& rows) {
   Summaries summaries;
   listing.summarize(store, summaries, listing.checkpoints(), /*manifests=*/true, {});
@@ -84,7 +84,8 @@ Value list_checkpoints(const std::string& location, std::optional<std::string> m
   const auto store = store_of(place);
   const Listing listing = list_store(*store);
   std::map<std::string, Row> rows;
-  add_rows(*store, listing, place.remote() != nullptr ? "s3" : "here", rows);
+  add_rows(*store, listing,
+           place.remote() != nullptr ? location.substr(0, location.find("://")) : "here", rows);
 
   nlohmann::json status;
   if (listing.objects.contains(status_name)) {

@@ -160,7 +160,7 @@ class FaultTrial {
       try {
         resumed = tuner.resume(checkpoints);
       } catch (const CheckpointError& error) {
-        EXPECT_THAT(error.what(), HasSubstr("every checkpoint that would do is damaged"));
+        EXPECT_THAT(error.what(), HasSubstr("every checkpoint that could be restored is damaged"));
         return;
       }
       const int64_t step = checkpoints.current_step();
