@@ -292,7 +292,7 @@ def restore_own(run):
     notes = dict(fresh=True)
     with warnings_heard() as heard:
         restore(run, dict(notes=dlrt.PerRank(notes)))
-    return notes, "keeps" in heard()
+    return notes, "did not restore" in heard()
 
 
 def test_each_rank_gets_its_own_back_and_a_new_rank_keeps_what_it_has(run):

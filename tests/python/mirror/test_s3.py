@@ -208,7 +208,7 @@ def test_a_prefix_of_runs_is_listed_and_an_export_there_starts_another_run(run, 
     with dlrt.CheckpointManager(run, state, mirror=f"{bucket}/sweep/a") as checkpoints:
         train_and_save(checkpoints, state, 1)
     (found,) = json.loads(command("ls", bucket, "--json")[1])["runs"]
-    assert (found["path"], found["status"], found["step"]) == ("sweep/a", "finished", 1)
+    assert (found["path"], found["status"], found["step"]) == ("sweep/a", None, 1)
 
     dlrt.restore(restored := small_state(), f"{bucket}/sweep/a")
     assert_same(snapshot(restored), snapshot(state))
