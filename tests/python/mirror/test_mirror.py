@@ -150,7 +150,9 @@ def test_damage_to_the_only_copy_falls_back_and_with_none_good_is_an_error(run, 
         assert job(run, mirror, 0)[0] == 1
     shutil.rmtree(run)
     (older / "model.safetensors").unlink()
-    with pytest.raises(dlrt.CheckpointError, match="every checkpoint that could be restored is damaged"):
+    with pytest.raises(
+        dlrt.CheckpointError, match="every checkpoint that could be restored is damaged"
+    ):
         job(run, mirror, 0)
 
 
