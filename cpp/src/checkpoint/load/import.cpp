@@ -181,7 +181,7 @@ class Importer {
         fail<CheckpointError>("{} has {} twice. Use rename= to leave one out.", path_.string(),
                               key);
       }
-      saved_order_.push_back(name + "." + key);
+      saved_order_.push_back(fmt::format("{}.{}", name, key));
       const at::Tensor own = live.contains(key) ? live[key] : at::Tensor();
       result.emplace_back(key, with_references(value, [&](const std::string& where) {
                             return own.defined() && where.empty() ? std::optional(own.scalar_type())
