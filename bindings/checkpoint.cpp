@@ -3,12 +3,15 @@
 #include "bindings.h"
 #include "checkpoint/inspect/inspect.h"
 #include "dlrt/meter.h"
+#include "storage/stores.h"
 
 namespace dlrt::bindings {
 
 void bind_checkpoint(py::module_& module) {
   using Count = std::optional<int64_t>;
   using Path = std::filesystem::path;
+
+  set_s3_python(py::module_::import("sys").attr("executable").cast<Path>());
 
   py::class_<Best>(module, "Best").def(py::init([](std::string metric, bool maximise, int64_t k) {
     return Best{std::move(metric), maximise ? Best::Mode::Max : Best::Mode::Min, k};
@@ -26,29 +29,31 @@ void bind_checkpoint(py::module_& module) {
       .def("record", running(&SaveHandle::record));
 
   py::class_<CheckpointManager, std::shared_ptr<CheckpointManager>>(module, "CheckpointManager")
-      .def(py::init([](const Path& directory, const State& state, Count every_steps,
-                       std::optional<double> every_seconds, Count max_steps, Count keep_last,
-                       Count keep_every, std::optional<Best> keep_best, KeepRule keep_rule,
-                       std::shared_ptr<StopSignal> watcher, bool overlap, Count staging_bytes,
-                       std::shared_ptr<Stateful> generators, bool distributed,
-                       const std::optional<Path>& mirror, double mirror_timeout,
-                       bool skip_unchanged, std::shared_ptr<Meter> meter) {
-        const CheckpointOptions options{
-            .every_steps = every_steps,
-            .every_seconds = every_seconds,
-            .max_steps = max_steps,
-            .retention = {keep_last, keep_every, std::move(keep_best), std::move(keep_rule)},
-            .watcher = std::move(watcher),
-            .overlap = overlap ? Overlap::Optimizer : Overlap::None,
-            .staging_bytes = staging_bytes,
-            .generators = std::move(generators),
-            .job = distributed ? current_job() : nullptr,
-            .mirror = mirror,
-            .mirror_timeout = mirror_timeout,
-            .skip_unchanged = skip_unchanged,
-            .meter = std::move(meter)};
-        return run([&] { return make_threaded<CheckpointManager>(directory, state, options); });
-      }))
+      .def(
+          py::init([](const Path& directory, const State& state, Count every_steps,
+                      std::optional<double> every_seconds, Count max_steps, Count keep_last,
+                      Count keep_every, std::optional<Best> keep_best, KeepRule keep_rule,
+                      std::shared_ptr<StopSignal> watcher, bool overlap, Count staging_bytes,
+                      std::shared_ptr<Stateful> generators, bool distributed,
+                      const std::optional<Path>& mirror, double mirror_timeout, bool skip_unchanged,
+                      std::shared_ptr<Meter> meter, std::optional<double> continuous_seconds) {
+            const CheckpointOptions options{
+                .every_steps = every_steps,
+                .every_seconds = every_seconds,
+                .max_steps = max_steps,
+                .retention = {keep_last, keep_every, std::move(keep_best), std::move(keep_rule)},
+                .watcher = std::move(watcher),
+                .overlap = overlap ? Overlap::Optimizer : Overlap::None,
+                .staging_bytes = staging_bytes,
+                .generators = std::move(generators),
+                .job = distributed ? current_job() : nullptr,
+                .mirror = mirror,
+                .mirror_timeout = mirror_timeout,
+                .skip_unchanged = skip_unchanged,
+                .meter = std::move(meter),
+                .continuous_seconds = continuous_seconds};
+            return run([&] { return make_threaded<CheckpointManager>(directory, state, options); });
+          }))
       .def("restore",
            [](CheckpointManager& self, Count step, bool best, std::optional<Path> source,
               std::optional<std::vector<std::string>> only, bool strict, bool again,
@@ -57,6 +62,7 @@ void bind_checkpoint(py::module_& module) {
                                           strict, again, std::move(rename), std::move(importer)};
              return run([&] { return self.restore(options); });
            })
+      .def("directory", &CheckpointManager::directory)
       .def("run_id", &CheckpointManager::run_id)
       .def("every",
            [](CheckpointManager& self, int64_t steps,

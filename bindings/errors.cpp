@@ -1,11 +1,14 @@
+#include <sys/syscall.h>
 #include <torch/csrc/Exceptions.h>
 
 #include <atomic>
+#include <csignal>
 #include <deque>
 #include <mutex>
 
 #include "bindings.h"
 #include "dlrt/error.h"
+#include "support/interrupt.h"
 
 namespace dlrt::bindings {
 namespace {
@@ -31,6 +34,8 @@ void translate(std::exception_ptr pending) {
   const auto own = [](const char* name) { return py::module_::import("dlrt._errors").attr(name); };
   try {
     std::rethrow_exception(std::move(pending));
+  } catch (const Interrupted&) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
   } catch (const Preempted& stop) {
     // An instance, since Python would take a bare message for the exit code if nothing catches it.
     py::set_error(own("Preempted"), own("Preempted")(decoded(stop.what())));
@@ -68,6 +73,15 @@ void flush_warnings() {
 
 void bind_errors(py::module_& /*module*/) {
   py::register_local_exception_translator(translate);
+  set_interrupt_check([] {
+    if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return false;
+    const py::gil_scoped_acquire acquire;
+    if (PyOS_InterruptOccurred() == 0) return false;
+    const py::module_ signal = py::module_::import("_signal");
+    if (signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return true;
+    PyErr_SetInterrupt();  // The script's own handler may want the wait to go on.
+    return false;
+  });
   const auto keeper = [](bool is_warning) {
     return [is_warning](const std::string& message) {
       PendingWarnings& pending = pending_warnings();

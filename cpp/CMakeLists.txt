@@ -12,7 +12,8 @@ target_include_directories(dlrt PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE
                                        "$<INSTALL_INTERFACE:include>"
                                 PRIVATE src)
 target_compile_features(dlrt PUBLIC cxx_std_20)
-target_compile_definitions(dlrt PRIVATE DLRT_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(dlrt PRIVATE DLRT_VERSION="${PROJECT_VERSION}"
+                                        DLRT_BUILD_PYTHON="${Python_EXECUTABLE}")
 target_compile_options(dlrt PRIVATE -fno-semantic-interposition)
 
 # A folder is one batch, so a change recompiles only its own. The headers of c10d and torch::nn cost

@@ -104,7 +104,7 @@ Resources:
                   - sqs:SendMessage
                 Resource: !GetAtt Queue.Arn
               - Effect: Allow
-                Action: s3:ListBucket
+                Action: [s3:ListBucket, s3:ListBucketMultipartUploads]
                 Resource: !GetAtt Bucket.Arn
               - Effect: Allow
                 Action: s3:GetObject

@@ -119,7 +119,7 @@ class Checkpointer:
 class CheckpointManager:
     def __init__(
         self,
-        directory: Path,
+        directory: str,
         state: list[tuple[str, Stateful]],
         every_steps: int | None,
         every_seconds: float | None,
@@ -137,6 +137,7 @@ class CheckpointManager:
         mirror_timeout: float,
         skip_unchanged: bool,
         meter: Meter | None,
+        continuous_seconds: float | None,
         /,
     ) -> None: ...
     def restore(
@@ -151,6 +152,7 @@ class CheckpointManager:
         importer: Callable[[Path], ImportedFile],
         /,
     ) -> int: ...
+    def directory(self) -> Path: ...
     def run_id(self) -> str | None: ...
     def every(self, steps: int, callback: Callable[[SaveHandle], None], /) -> None: ...
     def keep_weights(self) -> None: ...

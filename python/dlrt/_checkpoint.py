@@ -58,11 +58,15 @@ class CheckpointManager:
     `with` block, or call `close()`.
 
     Args:
-        directory: The run's local directory.
+        directory: The run's local directory. An `s3://bucket/prefix` is taken as the `mirror` of a
+            local directory that dlrt chooses.
         state: Everything that training changes, by name: models, optimizers, schedulers, a
             `dlrt.DataLoader`, dicts, and any object with `state_dict()` and `load_state_dict()`.
         every_steps: `step()` saves at each multiple of this.
         every_seconds: `step()` also saves once this long has passed since the last save.
+            None turns off all saves by time.
+        continuous_seconds: Between those, `step()` saves as often as costs 1% of the time, but at
+            most once in this many seconds. The next checkpoint replaces each. None turns that off.
         max_steps: The last step. It is always saved, and `done` is True from then on.
         keep_last: How many of the newest checkpoints to keep. None keeps all.
         keep_every: Also saves each multiple of this step, and keeps it for good.
@@ -91,6 +95,7 @@ class CheckpointManager:
         *,
         every_steps: int | None = None,
         every_seconds: float | None = 600,
+        continuous_seconds: float | None = 30,
         max_steps: int | None = None,
         keep_last: int | None = 3,
         keep_every: int | None = None,
@@ -113,13 +118,9 @@ class CheckpointManager:
             raise TypeError(f"watcher must be a dlrt.SpotWatcher(), not {watcher!r}")
         if not isinstance(meter, Meter | None):
             raise TypeError(f"meter must be a dlrt.Meter(directory), not {meter!r}")
-        if "://" in os.fspath(directory):
-            raise ValueError(
-                f"{directory} is a URL. Save to a local directory, and pass S3 as mirror=."
-            )
-        path, objects = Path(directory).expanduser(), unmarked(state)
+        path, objects = location(directory), unmarked(state)
         place = None if mirror is None else location(mirror)
-        identity = path.resolve() if place is None else place
+        identity = place or (path if "://" in path else Path(path).resolve())
         shared = has_peers(distributed, "CheckpointManager", os.fsencode(identity))
         if shared:
             settle_buckets(models_in(objects).values())
@@ -142,6 +143,7 @@ class CheckpointManager:
             as_float("mirror_timeout", mirror_timeout),
             bool(skip_unchanged),
             None if meter is None else meter._native,
+            as_float("continuous_seconds", continuous_seconds),
         )
 
         # What to undo on closing, last first. The watcher is held until the last save is durable.
@@ -163,6 +165,11 @@ class CheckpointManager:
     def current_step(self) -> int:
         """The number of steps so far, in this job and the ones that it resumes."""
         return self._native.current_step()
+
+    @property
+    def directory(self) -> Path:
+        """The run's local directory."""
+        return self._native.directory()
 
     @property
     def run_id(self) -> str | None:

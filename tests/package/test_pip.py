@@ -29,7 +29,8 @@ def test_pip_pins_the_installed_torch_and_would_not_replace_it(environment, tmp_
     succeed(*environment.pip, "install", "--dry-run", "--report", tmp_path / "plan.json", ROOT)
     plan = json.loads((tmp_path / "plan.json").read_text())["install"]
     planned = {entry["metadata"]["name"]: entry["metadata"] for entry in plan}
-    assert planned.keys() == {"dlrt", "numpy", "tqdm"}
+    assert planned.keys() >= {"awscrt", "botocore", "dlrt", "numpy", "tqdm"}
+    assert not [name for name in planned if name.startswith(("torch", "nvidia"))]
     assert "torch==2.12.*" in planned["dlrt"]["requires_dist"]
 
 

@@ -61,9 +61,8 @@ def s3_server(tmp_path_factory):
 @pytest.fixture
 def link(s3_server, monkeypatch):
     """The way to the S3 server, which all clients in the test take."""
-    port, tools = s3_server
-    with s3.Proxy(port) as proxy:
-        s3.use(monkeypatch, proxy.endpoint, tools)
+    with s3.Proxy(s3_server) as proxy:
+        s3.use(monkeypatch, proxy.endpoint)
         yield proxy
         proxy.shutdown()
 
@@ -71,7 +70,7 @@ def link(s3_server, monkeypatch):
 @pytest.fixture
 def bucket(link):
     """A new prefix, with characters that a shell would act on."""
-    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}/-a b'$(c)é"
+    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}/-a b'$(c)[1]é"
 
 
 def pytest_collection_modifyitems(items):

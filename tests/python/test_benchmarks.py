@@ -30,11 +30,12 @@ def bench(*args):
     return output.getvalue()
 
 
-def test_the_mirror_benchmark_reports_both_targets_and_cleans_up(tmp_path):
+def test_the_mirror_benchmark_reports_every_target_and_cleans_up(tmp_path):
     code, output, _ = command(
         "bench", "mirror", tmp_path, "--dir", tmp_path, "--mib=32", "--rounds=1"
     )
-    assert code == 0 and re.search(r"target 1.2x: (met|MISSED)", output) and "6%: met" in output
+    assert code == 0 and "6%: met" in output
+    assert re.findall(r"target ([\d.]+)x: (?:met|MISSED)", output) == ["5", "1.1", "1.25"]
     assert not any(tmp_path.iterdir())
 
 

@@ -58,6 +58,9 @@ struct CheckpointOptions {
   bool skip_unchanged = true;
   /// A `Meter`. The manager counts its steps, times the saves for it, and closes it.
   std::shared_ptr<RunObserver> meter;
+  /// Also saves between the saves of `every_seconds`, as often as costs 1% of the time, but no more
+  /// often than this many seconds. Each such checkpoint is deleted once there is a newer one.
+  std::optional<double> continuous_seconds = 30;
 };
 
 /// Gives the name to load a saved key under, or nothing to leave it out.
@@ -98,7 +101,8 @@ struct RestoreOptions {
 class CheckpointManager {
  public:
   /// Keeps checkpoints of `state` in `directory`. It touches no file yet, and a job that only
-  /// restores leaves the directory as it is.
+  /// restores leaves the directory as it is. A URL is taken as the mirror of a directory that dlrt
+  /// chooses.
   CheckpointManager(const std::filesystem::path& directory, const State& state,
                     const CheckpointOptions& options = {});
   CheckpointManager(const CheckpointManager&) = delete;
@@ -108,6 +112,7 @@ class CheckpointManager {
   /// Loads the newest good checkpoint and returns its step, or 0 if none was ever saved.
   int64_t restore(const RestoreOptions& options = {});
 
+  std::filesystem::path directory() const;  ///< The local one.
   /// The same in a run's directory, mirror and manifests. Empty until a restore has found it or
   /// the first step has made it.
   std::optional<std::string> run_id() const;

@@ -5,6 +5,8 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -39,6 +41,23 @@ class Unwritable : public CheckpointError {
   using CheckpointError::CheckpointError;
 };
 
+/// What a store may offer besides files: transfers between memory and its objects. Each
+/// throws once `stop` is requested. Thread safe.
+class MemoryTransfers {
+ public:
+  /// Gives an object's next bytes, which stay valid until the next call.
+  using Source = std::function<std::span<const std::byte>()>;
+
+  virtual ~MemoryTransfers() = default;
+
+  /// Writes the object `key` of `bytes` in all, whole or not at all.
+  virtual void put_from(const std::string& key, size_t bytes, const Source& source,
+                        const std::stop_token& stop) = 0;
+  /// Fills `into` from that `offset` of an object, which must have so many bytes.
+  virtual void read_range(const std::string& key, size_t offset, std::span<std::byte> into,
+                          const std::stop_token& stop) = 0;
+};
+
 /// A flat set of objects that holds a run's mirror: a directory, a prefix on S3, or your own.
 ///
 /// An object must appear whole or not at all, and be durable once the call returns. A call takes
@@ -57,7 +76,7 @@ class Store {
   virtual void put(const std::vector<Upload>& uploads, const std::stop_token& stop) = 0;
   /// Creates an empty object at `key`. Returns false if it exists: of two jobs that try, only one
   /// may succeed.
-  virtual bool create(const std::string& key) = 0;
+  virtual bool create(const std::string& key, const std::stop_token& stop) = 0;
   /// Copies the object of each of `keys` to `directory/key`. Skips keys that do not exist.
   virtual void get(const Keys& keys, const std::filesystem::path& directory) = 0;
   /// Returns the bytes of the small objects at `keys`, by key. Skips keys that do not exist.
@@ -65,6 +84,21 @@ class Store {
                                                   const std::stop_token& stop) = 0;
   /// Deletes the objects at `keys`. Skips keys that do not exist.
   virtual void remove(const Keys& keys, const std::stop_token& stop) = 0;
+
+  // A store may leave the rest as they are.
+
+  /// The size of the object at `key`, if there is one.
+  virtual std::optional<size_t> size_of(const std::string& key) {
+    const Objects objects = list({});
+    return objects.contains(key) ? std::optional(objects.at(key).bytes) : std::nullopt;
+  }
+  /// Null if it has none.
+  virtual MemoryTransfers* memory_transfers() { return nullptr; }
+  /// Called as a job starts. Throws `Unwritable` if the upload of a large file would be refused.
+  virtual void check_writable(const std::stop_token& /*stop*/) {}
+  /// Frees what killed uploads have left, of the keys that `is_own` accepts. None is under way.
+  virtual void abort_uploads(const std::function<bool(const std::string& key)>& /*is_own*/,
+                             const std::stop_token& /*stop*/) {}
 
   /// Its path or URL, with no slash at the end.
   const std::string location;

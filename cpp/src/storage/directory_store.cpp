@@ -60,7 +60,7 @@ class DirectoryStore final : public Store {
     for (const Path& directory : directories) disk_->sync_directory(directory);
   }
 
-  bool create(const std::string& key) override {
+  bool create(const std::string& key, const std::stop_token& /*stop*/) override {
     make_directories(*disk_, root_);
     try {
       disk_->create(root_ / key, Access::Cached);

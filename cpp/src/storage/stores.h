@@ -27,4 +27,7 @@ struct BuiltInStore {
   BuiltInStore(const char* scheme, std::unique_ptr<Store> (*make)(const std::string& url)) noexcept;
 };
 
+/// The Python that runs the S3 client, unless `$DLRT_PYTHON` names one. The default is the build's.
+void set_s3_python(const Path& python);
+
 }  // namespace dlrt

@@ -29,6 +29,10 @@ class File {
   virtual void reserve(size_t bytes) = 0;
   virtual void truncate(size_t bytes) = 0;
   virtual void sync() = 0;
+  /// Whether each byte that is read costs time on a network, which then needs many reads at once.
+  virtual bool is_remote() const { return false; }
+  /// Makes the reads of a remote file fail, and those under way too.
+  virtual void cancel_reads() {}
 };
 
 /// `Direct` bypasses the page cache where the file system can. Every address, offset and length

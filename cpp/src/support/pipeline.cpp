@@ -6,13 +6,11 @@
 #include <mutex>
 #include <vector>
 
+#include "support/interrupt.h"
 #include "support/threads.h"
 
 namespace dlrt {
 namespace {
-
-/// Enough requests in flight for a local NVMe drive, and for EBS.
-constexpr size_t transfer_threads = 4;
 
 class PipelineRun {
  public:
@@ -43,6 +41,16 @@ class PipelineRun {
       if (plan_.finish) unlocked(lock, plan_.finish, piece);
       ++finished_;
       changed_.notify_all();
+    }
+  }
+
+  void watch() {
+    std::unique_lock lock(mutex_);
+    while (
+        !changed_.wait_for(lock, std::chrono::milliseconds(20), [&] { return all(finished_); })) {
+      lock.unlock();
+      check_interrupt();
+      lock.lock();
     }
   }
 
@@ -79,9 +87,12 @@ void Pipeline::run() const {
   PipelineRun state(*this);
   const size_t transferring = std::min(transfer_threads, pieces);
   std::atomic<size_t> joined = 0;
-  run_on_threads(
-      transferring + std::min(compute_threads, pieces),
-      [&] { joined++ < transferring ? state.transfer() : state.compute(); }, [&] { state.fail(); });
+  const auto work = [&, caller = std::this_thread::get_id()] {
+    if (is_interruptible && std::this_thread::get_id() == caller) return state.watch();
+    joined++ < transferring ? state.transfer() : state.compute();
+  };
+  run_on_threads(transferring + std::min(compute_threads, pieces) + (is_interruptible ? 1 : 0),
+                 work, [&] { state.fail(); });
 }
 
 }  // namespace dlrt

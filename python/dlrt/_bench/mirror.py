@@ -1,9 +1,12 @@
 """`dlrt bench mirror`. docs/performance.md explains each figure."""
 
-import json
+import contextlib
+import os
 import re
-import subprocess
+import resource
+import shutil
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,55 +14,89 @@ import torch
 from tqdm import trange
 
 import dlrt
-from dlrt._bench.measure import Samples, make_cold, make_durable, print_row, seconds, verdict
-from dlrt._storage.aws import aws, delete_scratch, scratch_under
+from dlrt._bench.measure import Samples, make_cold, print_row, seconds, verdict
+from dlrt._bench.mirror_peers import peers
+from dlrt._storage.s3 import delete_scratch, open_url, scratch_under
 
 _TENSORS = 100
 _TRAINED = 5
 _SAVES = 5
 
 
+def _weights(mib: int) -> dict[str, torch.Tensor]:
+    return {f"layer{i}": torch.randn(mib * 2**18 // _TENSORS) for i in range(_TENSORS)}
+
+
 def bench_mirror(parent: Path, to: str, mib: int, rounds: int) -> None:
-    weights = {f"layer{i}": torch.randn(mib * 2**18 // _TENSORS) for i in range(_TENSORS)}
-    print(f"{mib} MiB in {_TENSORS} tensors, from {parent} to {to}. Medians of {rounds} round(s).")
+    print(f"{_TENSORS} tensors, from {parent} to {to}. Medians of {rounds} round(s).")
     place = scratch_under(to)
     try:
         with tempfile.TemporaryDirectory(prefix="dlrt-bench-", dir=parent) as scratch:
-            _bench_copying(weights, Path(scratch) / "copying", place, rounds)
-            _bench_frozen(weights, Path(scratch) / "frozen", f"{place}/frozen")
+            for size, target in {1: 5, mib: 1.1}.items():
+                work = Path(scratch, str(size))
+                _bench_copying(size, work, f"{place}/{size}", rounds, target)
+            _bench_frozen(_weights(mib), Path(scratch) / "frozen", f"{place}/frozen")
     finally:
         delete_scratch(place)
 
 
-def _copy_plainly(checkpoint: Path, place: str) -> None:
-    if place.startswith("s3://"):
-        aws("s3", "cp", "--recursive", "--only-show-errors", str(checkpoint), place)
-    else:
-        subprocess.run(["cp", "-r", "--", checkpoint, place], check=True)
-        make_durable(Path(place))
+def _cpu_seconds() -> float:
+    """Of this process and its children, with those that still run, as dlrt's S3 client does."""
+    used = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    ticks = 0
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = status.read_text().rpartition(")")[2].split()
+            ticks += int(fields[11]) + int(fields[12]) if int(fields[1]) == os.getpid() else 0
+    return sum(each.ru_utime + each.ru_stime for each in used) + ticks / os.sysconf("SC_CLK_TCK")
 
 
-def _bench_copying(weights: dict[str, torch.Tensor], run: Path, place: str, rounds: int) -> None:
-    samples = Samples()
-    for _ in trange(rounds, desc="rounds", leave=False, disable=None):
-        manager = dlrt.CheckpointManager(run, {"w": weights}, mirror=f"{place}/dlrt", keep_last=1)
-        manager.restore()
-        manager.step()
-        manager.wait()
-        for tensor in weights.values():
-            tensor.add_(1)
-        saved = manager.save()
-        saved.wait()
-        safe = seconds(manager.wait)
-        samples.add("dlrt", safe=safe, pruned=safe + seconds(manager.close))
-        make_cold(saved.path)
-        samples.add(
-            "plain client", safe=seconds(partial(_copy_plainly, saved.path, f"{place}/plain"))
+def _bench_copying(mib: int, work: Path, place: str, rounds: int, target: float) -> None:
+    samples, weights, empty = Samples(), _weights(mib), work / "empty"
+
+    def measure(subject: str, quantity: str, call: Callable[[], object]) -> None:
+        before = _cpu_seconds()
+        elapsed = seconds(call)
+        samples.add(subject, **{quantity: elapsed, f"{quantity} cpu": _cpu_seconds() - before})
+
+    def manager(directory: Path) -> dlrt.CheckpointManager:
+        return dlrt.CheckpointManager(
+            directory, {"w": weights}, mirror=f"{place}/dlrt", keep_last=1
         )
-        delete_scratch(f"{place}/plain")
-    samples.print_table({"safe": "copied", "pruned": "and pruned"})
-    ratio = samples.least("safe", "dlrt") / samples.least("safe", "plain")
-    verdict("mirroring time / plain client's time", ratio, 1.2)
+
+    def save_until_safe(checkpoints: dlrt.CheckpointManager) -> None:
+        checkpoints.save()
+        checkpoints.wait()
+
+    for _ in trange(rounds, desc="rounds", leave=False, disable=None):
+        with manager(work / "run") as checkpoints:
+            checkpoints.restore()
+            checkpoints.step()
+            checkpoints.wait()
+            for tensor in weights.values():
+                tensor.add_(1)
+            measure("dlrt", "safe", partial(save_until_safe, checkpoints))
+        with manager(empty) as checkpoints:
+            measure("dlrt", "restore", checkpoints.restore)
+        checkpoint = max(path for path in (work / "run").glob("step-*") if path.is_dir())
+        for name, peer in peers(place, weights, checkpoint, empty).items():
+            shutil.rmtree(empty, ignore_errors=True)
+            make_cold(checkpoint)
+            measure(name, "safe", partial(peer.save, f"{place}/peer"))
+            measure(name, "restore", partial(peer.restore, f"{place}/peer"))
+            delete_scratch(f"{place}/peer")
+        shutil.rmtree(empty, ignore_errors=True)
+
+    print(f"\n{mib} MiB", end="")
+    samples.print_table(
+        {"safe": "to safe", "safe cpu": "its CPU", "restore": "restore", "restore cpu": "its CPU"}
+    )
+    for name in {"s5cmd", "cp"} & set(samples.subjects()):
+        for quantity, limit in (("safe", target), ("restore", 1.25))[: 1 + (mib > 1)]:
+            ratio = (samples.median("dlrt", quantity) or 0) / (samples.median(name, quantity) or 1)
+            verdict(
+                f"time to {'be safe' if quantity == 'safe' else 'restore'} / {name}'s", ratio, limit
+            )
 
 
 def _bytes_written() -> int:
@@ -67,14 +104,12 @@ def _bytes_written() -> int:
 
 
 def _objects(place: str) -> dict[tuple[str, object], int]:
-    """Sizes, by each object's name and time, so that one that is sent again counts again."""
+    """Sizes, by each object's name and version, so that one that is sent again counts again."""
     if not place.startswith("s3://"):
         found = ((path, path.stat()) for path in Path(place).rglob("*") if path.is_file())
         return {(str(path), status.st_mtime_ns): status.st_size for path, status in found}
-    bucket, _, prefix = place.removeprefix("s3://").partition("/")
-    where = f"--bucket={bucket}", f"--prefix={prefix}/", "--output=json"
-    listing = aws("s3api", "list-objects-v2", *where, "--query=Contents[].[Key,LastModified,Size]")
-    return {(key, time): count for key, time, count in json.loads(listing) or []}
+    bucket, prefix = open_url(place)
+    return {(each.key, each.etag): each.size for each in bucket.objects(f"{prefix}/")}
 
 
 def _bench_frozen(weights: dict[str, torch.Tensor], run: Path, place: str) -> None:

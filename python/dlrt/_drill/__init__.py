@@ -16,7 +16,7 @@ from dlrt._drill.child import Life, Script
 from dlrt._drill.plan import Interruption, plan
 from dlrt._drill.report import Failure
 from dlrt._errors import CheckpointError
-from dlrt._storage.aws import aws, delete_scratch, scratch_under
+from dlrt._storage.s3 import delete_scratch, download_prefix, scratch_under
 from dlrt.testing import MetadataServer
 
 
@@ -130,7 +130,8 @@ class _Drill:
         if (mirror := self.script.mirror) is not None:
             copy = self.script.work / f"{name}-mirror"
             if mirror.startswith("s3://"):
-                aws("s3", "mv", "--recursive", "--only-show-errors", f"{mirror}/", str(copy))
+                download_prefix(mirror, copy)
+                delete_scratch(mirror)
             elif Path(mirror).exists():
                 Path(mirror).rename(copy)
             if self.torch_file is None:

@@ -8,7 +8,7 @@ from typing import Any
 from _dlrt_tools.arguments import Commands
 from dlrt import _C
 from dlrt._report.page import SIGNATURE, headline, page
-from dlrt._storage.aws import aws
+from dlrt._storage.s3 import download_object
 from dlrt._storage.views import Result
 
 
@@ -47,7 +47,7 @@ def _summary(place: str) -> dict[str, Any]:
         if place.startswith("s3://"):
             file = Path(scratch, _C.meter_log_name)
             url = place if place.endswith(".jsonl") else f"{place.rstrip('/')}/{file.name}"
-            aws("s3", "cp", "--only-show-errors", url, str(file))
+            download_object(url, file)
         elif file.is_dir():
             file /= _C.meter_log_name
         if not file.is_file():

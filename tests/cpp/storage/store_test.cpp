@@ -35,7 +35,7 @@ class MapStore final : public Store {
       bucket_->objects[each.key] = bytes.str();
     }
   }
-  bool create(const std::string& key) override {
+  bool create(const std::string& key, const std::stop_token& /*stop*/) override {
     const std::scoped_lock lock(bucket_->mutex);
     return bucket_->objects.try_emplace(key).second;
   }

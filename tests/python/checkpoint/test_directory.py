@@ -187,5 +187,5 @@ def test_a_bad_option_is_named(run, options):
 
 
 def test_a_url_is_not_taken_for_a_local_path():
-    with pytest.raises(ValueError, match="is a URL"):
-        dlrt.CheckpointManager("s3://bucket/run", {})
+    with pytest.raises(ValueError, match="unsupported URL scheme"):
+        dlrt.CheckpointManager("gs://bucket/run", {})

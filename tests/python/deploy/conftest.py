@@ -12,16 +12,16 @@ def moto(tmp_path_factory):
 
 
 @pytest.fixture
-def aws(moto, monkeypatch, tmp_path):
+def aws(moto, monkeypatch):
     """Gives a client of moto by a service's name. Every other client in the test goes there too."""
-    s3.use(monkeypatch, moto, tmp_path)
+    s3.use(monkeypatch, moto)
     return boto3.Session().client
 
 
 @pytest.fixture
-def scripted(monkeypatch, tmp_path):
+def scripted(monkeypatch):
     with made_up_aws.ScriptedEc2() as server:
-        s3.use(monkeypatch, server.endpoint, tmp_path)
+        s3.use(monkeypatch, server.endpoint)
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
         yield server
         server.shutdown()

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import example_data
-import s3
 from _dlrt_tools.arguments import Refusal
 from _dlrt_tools.aws.jobs import Job
 from helpers import ROOT, command, eventually
@@ -106,7 +105,6 @@ def ended(worker, code=0):
 
 
 def test_mnist_survives_a_notice_and_a_lost_disk_on_the_same_bits(stack, server, tmp_path):
-    (tmp_path / "aws").symlink_to(s3.tool("aws"))
     train = sys.executable, ROOT / "examples/mnist.py", example_data.mnist(tmp_path)
     mirror = f"s3://{stack.bucket}/runs/a"
     job = stack.submit(*train, "--checkpoints", "run", "--mirror", mirror)

@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from safetensors.torch import load_file
 
 import dlrt
 import s3
-from dlrt._storage.aws import aws
 from dlrt._storage.stage import stage as stage_dataset
 from helpers import (
     assert_same,
@@ -65,7 +63,7 @@ def test_a_run_goes_through_s3_and_each_command_reads_it_there(run, bucket, link
     assert not any((tmp_path / "warm").iterdir())
 
     damaged = f"{bucket}/{saved.path.name}/model.part.safetensors"
-    aws("s3", "cp", str(local / saved.path.name / "optimizer.safetensors"), damaged)
+    s3.put(damaged, (local / saved.path.name / "optimizer.safetensors").read_bytes())
     code, output, _ = command("verify", bucket)
     assert code == 1 and damaged in output and "1 good, 1 damaged" in output
 
@@ -76,7 +74,7 @@ def test_missing_access_shows_at_the_start_with_its_remedy(run, bucket, link, mo
     def manager(place=bucket):
         return dlrt.CheckpointManager(run, small_state(), mirror=place)
 
-    with pytest.raises(dlrt.CheckpointError, match=r"cannot list s3://absent/a.*aws s3 mb"):
+    with pytest.raises(dlrt.CheckpointError, match=r"cannot list s3://absent/a.*or create it"):
         manager("s3://absent/a").restore()
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
     with pytest.raises(dlrt.CheckpointError, match=r"cannot write to the mirror.*s3:PutObject"):
@@ -84,8 +82,12 @@ def test_missing_access_shows_at_the_start_with_its_remedy(run, bucket, link, mo
     link.cut_after(0)
     with pytest.raises(dlrt.CheckpointError, match="cannot list"):
         manager().restore()
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(dlrt.CheckpointError, match="put `aws` on the PATH"):
+    link.mend()
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(dlrt.CheckpointError, match="no AWS credentials"):
+        manager().restore()
+    monkeypatch.setenv("DLRT_PYTHON", "/absent/python")
+    with pytest.raises(dlrt.CheckpointError, match="Set DLRT_PYTHON"):
         manager().restore()
 
 
@@ -110,31 +112,25 @@ def test_an_upload_that_is_cut_counts_for_nothing_and_is_tried_again(
     assert torch.equal(dlrt.load(bucket)["w"], weights["w"])
 
 
-def test_a_download_that_the_client_drops_in_silence_is_an_error_and_no_fallback(
-    run, bucket, tmp_path, monkeypatch
+def test_a_download_that_is_cut_is_an_error_and_no_fallback(
+    run, bucket, link, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     with dlrt.CheckpointManager(run, small_state(), mirror=bucket) as checkpoints:
         checkpoints.step()
-    mute = tmp_path / "bin" / "aws"
-    mute.parent.mkdir()
-    mute.write_text(f'#!/bin/sh\n[ "$2" = cp ] || exec {shutil.which("aws")} "$@"\n')
-    mute.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{mute.parent}{os.pathsep}{os.environ['PATH']}")
-    with pytest.raises(dlrt.CheckpointError, match=r"did not copy .* connection breaks"):
+    link.script = lambda head: s3.RESET if "model.safetensors" in head else None
+    with pytest.raises(dlrt.CheckpointError, match=r"cannot read .*Check the network"):
         dlrt.CheckpointManager(tmp_path / "new", small_state(), mirror=bucket).restore()
 
 
-def test_of_two_jobs_that_start_together_one_stops(run, bucket, tmp_path, monkeypatch):
+def test_of_two_jobs_that_start_together_one_stops(run, bucket, link, tmp_path):
     """The second has listed the mirror before the first made its claim."""
     first = dlrt.CheckpointManager(run, small_state(), mirror=bucket)
     first.step()
-    blind = tmp_path / "bin" / "aws"
-    blind.parent.mkdir()
-    blind.write_text(f'#!/bin/sh\n[ "$2" = list-objects-v2 ] || exec {shutil.which("aws")} "$@"\n')
-    blind.chmod(0o755)
-    with monkeypatch.context() as patch:
-        patch.setenv("PATH", f"{blind.parent}{os.pathsep}{os.environ['PATH']}")
-        dlrt.CheckpointManager(tmp_path / "second", small_state(), mirror=bucket).step()
+    nothing = s3.response(200, "<ListBucketResult></ListBucketResult>")
+    link.script = lambda head: nothing if "list-type" in head else None
+    dlrt.CheckpointManager(tmp_path / "second", small_state(), mirror=bucket).step()
+    link.mend()
     assert (tmp_path / "second/.generation-2").exists()
     with pytest.raises(dlrt.CheckpointError, match="another job has taken over"), first:
         first.save()
@@ -160,21 +156,16 @@ def test_sigterm_to_every_process_does_not_stop_the_last_upload(run, bucket, lin
         )
         errors = process.stderr.read()
     assert b"Warning" not in errors, errors
-    assert max(run.glob("step-*")).name + "/manifest.json" in aws("s3", "ls", "--recursive", bucket)
+    assert max(run.glob("step-*")).name + "/manifest.json" in s3.keys(bucket)
 
 
-@pytest.mark.parametrize("client", ["s5cmd", "aws"])
-def test_stage_brings_a_dataset_once_and_mends_what_is_missing(
-    bucket, link, tmp_path, monkeypatch, client
+def test_stage_brings_a_dataset_once_and_then_what_is_missing_new_or_changed(
+    bucket, link, tmp_path, monkeypatch
 ):
-    files = {"cats/a b.jpg": b"a" * 70_000, "dogs/-é.jpg": b"b"}
+    files = {"cats/a b.jpg": b"a" * 70_000, "dogs/-é.jpg": b"b", "empty": b""}
     for name, data in {**{f"set/{k}": v for k, v in files.items()}, "set2/x": b"x"}.items():
-        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "source" / name).write_bytes(data)
-    aws("s3", "cp", "--recursive", str(tmp_path / "source"), bucket)
-    (tools := tmp_path / "bin").mkdir()
-    (tools / client).symlink_to(s3.tool(client))
-    monkeypatch.setenv("PATH", str(tools))
+        s3.put(f"{bucket}/{name}", data)
+    monkeypatch.setenv("PATH", "")
     folder = tmp_path / "a $(b)"
 
     def stage(url=f"{bucket}/set", into=folder):
@@ -192,8 +183,14 @@ def test_stage_brings_a_dataset_once_and_mends_what_is_missing(
         results = ranks.map(stage_dataset, [f"{bucket}/set"] * 2, [folder] * 2)
     assert sorted(each.facts["copied_bytes"] for each in results) == [0, 70_001]
     assert found() == files
-    before = link.sent
-    assert stage() == 0 and link.sent == before
+    assert stage() == 0
+    for name, data in {"dogs/-é.jpg": b"c", "new": b"de"}.items():
+        s3.put(f"{bucket}/set/{name}", data)
+        files[name] = data
+    assert stage() == 3 and found() == files
+    sizes = {name: len(data) for name, data in files.items()}
+    (folder / ".dlrt-stage").write_text(json.dumps(dict(url=f"{bucket}/set", sizes=sizes)))
+    assert stage() == 0, "a folder that an earlier release staged was fetched again"
     os.truncate(folder / "cats/a b.jpg", 5)
     assert stage() == 70_000 and found() == files
     assert "Name another directory" in stage(f"{bucket}/set2")

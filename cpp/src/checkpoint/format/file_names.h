@@ -34,13 +34,14 @@ constexpr Pattern mirror_file{".mirror-", ""};
 
 constexpr Pattern metrics_file{"", ".metrics.json"};
 constexpr Pattern note_file{"", ".resume.json"};
-// These three say all by being there.
+// These four say all by being there.
 constexpr Pattern pinned_file{"", ".pinned"};
 constexpr Pattern unpinned_file{"", ".unpinned"};
 constexpr Pattern abandoned_file{"", ".abandoned"};
+constexpr Pattern evaluated_file{"", ".evaluated"};
 /// The files that lie beside a checkpoint, and go with it.
-inline constexpr std::array sidecar_files{metrics_file, note_file, pinned_file, unpinned_file,
-                                          abandoned_file};
+inline constexpr std::array sidecar_files{metrics_file,  note_file,      pinned_file,
+                                          unpinned_file, abandoned_file, evaluated_file};
 std::optional<CheckpointId> owner_of_sidecar(std::string_view name);
 
 constexpr const char* status_name = "status.json";

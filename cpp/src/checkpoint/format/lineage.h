@@ -73,6 +73,7 @@ struct Provenance {
   std::vector<PinRule> pins;
   std::vector<int64_t> rollbacks;  ///< The steps that jobs were started with.
   Habits habits;
+  bool is_transient = false;  ///< A continuous save, which any newer resume point replaces.
 };
 
 }  // namespace dlrt

@@ -149,6 +149,7 @@ Provenance decode_provenance(const json& node) {
   for (const json& step : items_of(node.at("rollbacks")))
     provenance.rollbacks.push_back(decode_integer(step));
   provenance.habits = {node.at("changes_after_step"), node.at("evaluates_after_step")};
+  provenance.is_transient = node.value("transient", false);
   expect(is_token(provenance.run), "its run ID is invalid");
   if (node.contains("unrecorded")) provenance.lineage.unrecorded = decode_id(node["unrecorded"]);
   for (const json& pin : items_of(node.at("pins"))) {

@@ -87,6 +87,7 @@ json encode_provenance(const Provenance& provenance) {
   result["abandoned"] = encode_ranges(provenance.lineage.abandoned);
   result["rejected"] = encode_ranges(provenance.lineage.rejected);
   if (const auto& id = provenance.lineage.unrecorded) result["unrecorded"] = id->name();
+  if (provenance.is_transient) result["transient"] = true;
   result["rollbacks"] = provenance.rollbacks;
   result["changes_after_step"] = provenance.habits.changes_after_step;
   result["evaluates_after_step"] = provenance.habits.evaluates_after_step;

@@ -29,7 +29,7 @@ void write_safetensors(const Path& file, const NamedTensors& tensors) {
 }
 
 bool has_object(const std::string& folder, const std::string& name) {
-  return store_for_url(folder)->list({}).contains(name);
+  return store_for_url(folder)->size_of(name).has_value();
 }
 
 void upload_file(const Path& file, const std::string& folder) {

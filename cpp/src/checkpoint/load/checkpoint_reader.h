@@ -48,6 +48,8 @@ class CheckpointReader {
   const ReadBox read_imported;  ///< Null for dlrt's own.
   /// Names of damaged files, of which a reader takes only what the live tensors do not have.
   std::set<std::string> avoided;
+  /// Whether several ranks would use one download of a remote file.
+  bool shares_disk = false;
 
  private:
   struct Part {

@@ -17,6 +17,12 @@ namespace {
 
 /// How many slabs may be between the disk and their tensors.
 constexpr size_t read_ahead = 12;
+/// The same for a network, where each is a connection.
+constexpr size_t remote_read_ahead = 32;
+/// On a network, it is quicker to read so many unwanted bytes than to make another request.
+constexpr size_t largest_remote_gap = size_t{256} << 10;
+/// Ranks that share a disk may each read so much of a remote file's unsharded tensors.
+constexpr size_t most_repeated_bytes = size_t{1} << 20;
 
 }  // namespace
 
@@ -98,7 +104,9 @@ void TensorReader::add(size_t tensor, const std::vector<Chunk>& chunks, const at
       excerpt.start.push_back(from - begin);
     }
     if (item.into.sizes() != chunk.shape) item.excerpt = std::move(excerpt);
-    sources_.at(chunk.file).extents.push_back({chunk.begin, chunk.bytes, items_.size()});
+    Source& source = sources_.at(chunk.file);
+    source.extents.push_back({chunk.begin, chunk.bytes, items_.size()});
+    source.unsharded_bytes += box == nullptr ? chunk.bytes : 0;
     items_.push_back(std::move(item));
   }
 }
@@ -144,10 +152,12 @@ std::vector<TensorReader::Piece> TensorReader::cut_into_pieces() {
   const size_t slab = staging_.slab_bytes();
   for (auto& [index, source] : sources_) {
     std::ranges::sort(source.extents, {}, &Extent::begin);
+    const size_t largest_gap = source.is_remote() ? largest_remote_gap : slab;
     for (const Extent& extent : source.extents) {
       const size_t end = extent.begin + extent.bytes;
       for (size_t at = extent.begin; at < end;) {
-        if (pieces.empty() || pieces.back().source != &source || at >= pieces.back().begin + slab) {
+        if (pieces.empty() || pieces.back().source != &source || at >= pieces.back().begin + slab ||
+            at > pieces.back().begin + pieces.back().bytes + largest_gap) {
           pieces.push_back({.source = &source, .begin = at / block_bytes * block_bytes});
         }
         Piece& piece = pieces.back();
@@ -158,6 +168,26 @@ std::vector<TensorReader::Piece> TensorReader::cut_into_pieces() {
     }
   }
   return pieces;
+}
+
+/// So that no byte crosses the network twice for one node.
+void TensorReader::require_downloads(bool reads_twice) const {
+  std::vector<Path> files;
+  for (const auto& [index, source] : sources_) {
+    const bool is_repeated =
+        checkpoint_.shares_disk && source.unsharded_bytes > most_repeated_bytes;
+    if (source.is_remote() && (reads_twice || is_repeated)) files.push_back(source.path);
+  }
+  if (!files.empty())
+    throw CorruptionError(files.front().string() + " could not be downloaded", files);
+}
+
+bool TensorReader::is_remote() const {
+  return std::ranges::any_of(sources_, [](const auto& each) { return each.second.is_remote(); });
+}
+
+size_t TensorReader::window() const {
+  return is_remote() ? remote_read_ahead : read_ahead;
 }
 
 void TensorReader::verify() {
@@ -171,8 +201,9 @@ void TensorReader::verify() {
   avoid_damaged_files();
   pieces_ = cut_into_pieces();
   const auto live = static_cast<size_t>(std::ranges::count(pieces_, true, &Piece::has_live));
-  held_ = std::min(live + read_ahead, pieces_.size()) <= staging_.budget_slabs();
-  staging_.allow((held_ ? live : 0) + read_ahead);
+  held_ = std::min(live + window(), pieces_.size()) <= staging_.budget_slabs();
+  require_downloads(/*reads_twice=*/!held_ && live > 0);
+  staging_.allow((held_ ? live : 0) + window());
   read_pieces(held_ ? Pass::VerifyAndHold : Pass::Verify);
   side_.mark().wait();  // Fence: the new tensors are whole before anything is given them.
 }
@@ -237,13 +268,21 @@ void TensorReader::read_pieces(Pass pass) {
     scatter(piece, pass == Pass::Apply);
     if (pass != Pass::VerifyAndHold || !piece.has_live) piece.slab.reset();
   };
+  const auto cancel = [&] {
+    for (const auto& [index, source] : sources_) {
+      if (source.file) source.file->cancel_reads();
+    }
+  };
   // The window is within the pool, so that `acquire` never waits.
   Pipeline{.pieces = pieces_.size(),
-           .window = std::min(read_ahead, staging_.budget_slabs()),
+           .window = std::min(window(), staging_.budget_slabs()),
            .compute_threads = std::min<size_t>(copy_threads(), 4),
+           .transfer_threads = is_remote() ? remote_read_ahead : Pipeline().transfer_threads,
            .transfer = read,
            .digest = check,
-           .finish = deliver}
+           .finish = deliver,
+           .on_failure = cancel,
+           .is_interruptible = is_remote()}
       .run();
 }
 

@@ -29,7 +29,7 @@ class TensorReader {
   void check(size_t tensor);
 
   /// Reads everything once, and changes no tensor that is in use. Throws `CorruptionError`, which
-  /// lists all the files that are missing.
+  /// lists all the files that are missing, or the remote ones that are better downloaded first.
   void verify();
   /// Fills the tensors that are in use: from staging memory if the budget could hold them, or
   /// else by reading them again.
@@ -40,6 +40,9 @@ class TensorReader {
     Path path;
     std::unique_ptr<File> file;
     std::vector<Extent> extents;  ///< Each item is an index in `items_`.
+    size_t unsharded_bytes = 0;   ///< Those that other ranks are likely to read too.
+
+    bool is_remote() const { return file && file->is_remote(); }
   };
   /// A chunk, or a file's header, which goes nowhere.
   struct Item {
@@ -73,6 +76,9 @@ class TensorReader {
   bool holds_already(const Item& item);
   void avoid_damaged_files();
   std::vector<Piece> cut_into_pieces();
+  void require_downloads(bool reads_twice) const;
+  bool is_remote() const;
+  size_t window() const;  ///< How many pieces may be under way.
   void read_pieces(Pass pass);
   void scatter(Piece& piece, bool live) const;
 

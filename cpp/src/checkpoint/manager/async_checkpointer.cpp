@@ -87,8 +87,10 @@ std::shared_ptr<PendingSave> AsyncCheckpointer::save(int64_t step, const Plan& p
   copying_ = std::make_shared<Snapshot>(std::move(layout), staging_, device_copier);
   std::erase_if(unwritten_, [](const auto& each) { return each.expired(); });
   unwritten_.push_back(copying_);
+  blocking_bytes_ = copying_->blocking_device_bytes();
 
   SaveRequest request = claim_.next_save(step, plan.habits);
+  request.provenance.is_transient = plan.is_transient;
   request.note = plan.note;
   request.prunes = plan.prunes;
   request.is_provisional = plan.is_provisional;

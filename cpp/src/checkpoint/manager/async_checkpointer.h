@@ -41,6 +41,7 @@ class AsyncCheckpointer {
     bool may_overlap = false;
     bool prunes = true;
     bool is_provisional = false;
+    bool is_transient = false;    ///< Rank 0's counts.
     std::optional<Value> random;  ///< In place of the present random state.
   };
   std::shared_ptr<PendingSave> save(int64_t step, const Plan& plan);
@@ -74,6 +75,7 @@ class AsyncCheckpointer {
 
   /// Whether the last save has ended with neither a commit nor a failure.
   bool dropped_last() const;
+  size_t last_blocking_bytes() const { return blocking_bytes_; }  ///< See `Snapshot`.
   int64_t last_step() const { return latest_ ? latest_->step : 0; }
 
  private:
@@ -95,6 +97,7 @@ class AsyncCheckpointer {
   std::vector<std::weak_ptr<Snapshot>> unwritten_;
   std::shared_ptr<Snapshot> copying_;
   std::shared_ptr<PendingSave> latest_;
+  size_t blocking_bytes_ = 0;
   bool overlapped_ = false;  ///< Whether the last save may have.
 };
 

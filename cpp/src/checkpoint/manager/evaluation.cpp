@@ -31,6 +31,7 @@ std::shared_ptr<PendingSave> Evaluation::begin() {
   const std::optional<CheckpointId> restored = last_restore_.unchanged_checkpoint();
   if (!restored || claim_.claimed() || shutdown_.is_closed())
     saver_.begin_writing(/*has_work_to_lose=*/true);
+  if (restored) saver_.hold_for_evaluation(*restored);
   const bool agreed_to_stop = ranks_.several() && preemption_.agreed_action() == Action::Stop;
   try {
     std::shared_ptr<PendingSave> pending =

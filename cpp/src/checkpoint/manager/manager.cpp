@@ -1,15 +1,27 @@
 #include <c10/util/ScopeExit.h>
 
+#include <csignal>
+
 #include "checkpoint/manager/manager_impl.h"
+#include "checkpoint/run/default_directory.h"
 #include "checkpoint/state/validation.h"
 #include "dlrt/checkpoint.h"
+#include "support/interrupt.h"
 #include "support/report.h"
 #include "support/tree.h"
 
 namespace dlrt {
 namespace {
 
-CheckpointOptions validated(const State& state, CheckpointOptions options) {
+CheckpointOptions validated(const std::string& directory, const State& state,
+                            CheckpointOptions options) {
+  if (is_url(directory)) {
+    require(
+        !options.mirror,
+        "{} is a URL, so it is the mirror already. Leave out mirror=, or pass a local directory.",
+        directory);
+    options.mirror = directory;
+  }
   validate_state(state);
   const auto at_least = [](std::string_view name, std::optional<int64_t> value, int64_t least) {
     if (value) require(*value >= least, "{} must be at least {}, not {}", name, least, *value);
@@ -26,6 +38,8 @@ CheckpointOptions validated(const State& state, CheckpointOptions options) {
   if (const auto& seconds = options.every_seconds) {
     require(*seconds > 0, "every_seconds must be above 0, not {}", *seconds);
   }
+  if (const auto& seconds = options.continuous_seconds)
+    require(*seconds > 0, "continuous_seconds must be above 0, not {}", *seconds);
   require(options.mirror_timeout >= 0, "mirror_timeout must be at least 0, not {}",
           options.mirror_timeout);
   return options;
@@ -125,7 +139,8 @@ class CheckpointManager::Impl : public ManagerImpl {
 
 CheckpointManager::CheckpointManager(const std::filesystem::path& directory, const State& state,
                                      const CheckpointOptions& options)
-    : impl_(std::make_shared<Impl>(directory, state, validated(state, options))) {
+    : impl_(std::make_shared<Impl>(is_url(directory) ? directory_for_url(directory) : directory,
+                                   state, validated(directory, state, options))) {
   const auto member = [&]<class T>(const T& function) {
     return std::shared_ptr<const T>(impl_, &function);
   };
@@ -137,6 +152,8 @@ CheckpointManager::CheckpointManager(const std::filesystem::path& directory, con
 CheckpointManager::~CheckpointManager() {
   try {
     close(false);
+  } catch (const Interrupted&) {
+    static_cast<void>(raise(SIGINT));  // For Python to act on once this returns.
   } catch (const std::exception& error) {
     send_warning(error.what());
   }
@@ -145,6 +162,10 @@ CheckpointManager::~CheckpointManager() {
 int64_t CheckpointManager::restore(const RestoreOptions& options) {
   const Impl::Turn turn(*impl_, Activity::Restoring);
   return impl_->restore(options);
+}
+
+std::filesystem::path CheckpointManager::directory() const {
+  return impl_->directory();
 }
 
 std::optional<std::string> CheckpointManager::run_id() const {

@@ -12,7 +12,7 @@ ManagerImpl::ManagerImpl(const Path& directory, const State& state,
                          const CheckpointOptions& options)
     : shared_(directory, state, options),
       steps_(options.max_steps),
-      schedule_(options),
+      schedule_(options, shared_.estimator, SaveSchedule::Clock::now()),
       checkpointer_(shared_, claim_, options.overlap) {}
 
 int64_t ManagerImpl::restore(const RestoreOptions& options) {
@@ -26,6 +26,7 @@ int64_t ManagerImpl::restore(const RestoreOptions& options) {
   const Restored restored = loader_.restore(options);
   if (shutdown_.is_closed()) {
     shared_.staging.clear();
+    complete_local_copies();
   } else {
     weights_.note_restore();
     checkpointer_.pin_ahead();
@@ -121,7 +122,9 @@ void ManagerImpl::step() {
     saver_.save_step(/*may_overlap=*/!stops && !is_last, /*is_explicit=*/false);
     if (stops) stop_after_step();
   } else if (action == Action::Save || evaluation_.needs_save_before_callbacks()) {
-    saver_.save_step(/*may_overlap=*/true, /*is_explicit=*/false);
+    saver_.save_step(
+        /*may_overlap=*/true, /*is_explicit=*/false,
+        /*is_transient=*/action == Action::Save && saver_.wants_only_continuous_save());
     // Chance put this save here, and chance must not decide what a run's last checkpoint holds.
     steps_.require_final_save();
   }
@@ -178,7 +181,15 @@ void ManagerImpl::note_epoch(const void* loader, EpochEvent event) {
 void ManagerImpl::wait() {
   if (!shutdown_.is_preempted()) saver_.rely_on(nullptr);
   saver_.wait_for_disk();
-  if (!shutdown_.is_preempted()) shutdown_.require_uploads();
+  if (shutdown_.is_preempted()) return;
+  shutdown_.require_uploads();
+  if (!claim_.claimed()) loader_.complete_local_copies();  // Training does not wait for that.
+}
+
+void ManagerImpl::complete_local_copies() {
+  if (!loader_.has_streamed() || shutdown_.is_preempted()) return;
+  shared_.ranks.each_however_long("the download of the restored checkpoint",
+                                  [&] { loader_.complete_local_copies(); });
 }
 
 std::vector<int64_t> ManagerImpl::saved_steps() {
@@ -216,6 +227,7 @@ void ManagerImpl::close(bool finished) {
       throw;
     }
     finished ? end_.finish() : end_.abort();
+    if (finished) complete_local_copies();
   } catch (...) {
     finished = false;
     observer().ended(false);

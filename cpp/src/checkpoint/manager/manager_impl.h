@@ -19,6 +19,7 @@ class ManagerImpl {
   void wait();
   std::vector<int64_t> saved_steps();
   void close(bool finished);
+  const Path& directory() const { return shared_.run.path(); }
 
   // What the state's objects report.
   void fence();
@@ -41,6 +42,7 @@ class ManagerImpl {
   void begin_step(int64_t step, bool is_explicit_save);
   void stop_after_step();
   void save_at_end();
+  void complete_local_copies();
 
   RunResources shared_;
   StepCounter steps_;

@@ -175,6 +175,8 @@ void RunClaim::claim(int64_t step, bool has_work_to_lose) {
       run_.sign_claim(claim.at(1));
       run_.set_id(writer_.run);
       mirror_->join(writer_, claim.at(3) == "true", ranks_);
+    } else if (mirror_ != nullptr && !ranks_.leads()) {
+      mirror_->follow();
     }
     ranks_.await(run_.path(), [&] { return run_.shows_claim(generation, claim.at(1)); });
     return "";

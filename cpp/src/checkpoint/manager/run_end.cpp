@@ -1,5 +1,7 @@
 #include "checkpoint/manager/run_end.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "checkpoint/format/file_names.h"
 #include "support/early_exit.h"
 #include "support/report.h"
@@ -26,7 +28,8 @@ RunEnd::RunEnd(RunResources& shared, RunClaim& claim, AsyncCheckpointer& checkpo
 void RunEnd::finish() {
   shutdown_.close();
   saver_.wait_for_disk();
-  staging_.clear();
+  const auto free_staging =
+      c10::make_scope_exit([&] { staging_.clear(); });  // An upload may read it.
   if (shutdown_.is_preempted()) return;
   const auto has_work = [&](const auto&) {
     return claim_.claimed() || was_left_unfinished() ? "yes" : "";
@@ -68,7 +71,7 @@ void RunEnd::abort() {
     if (ranks_.several()) committer_.withdraw();
   }
   saver_.drain();
-  staging_.clear();
+  const auto free_staging = c10::make_scope_exit([&] { staging_.clear(); });
   if (shutdown_.is_preempted()) return;
   if (const auto lack = shutdown_.await_mirror(Mirror::Wait::Briefly)) send_warning(*lack);
   if (steps_.needs_final_save() && !steps_.is_saved() && ranks_.leads()) {

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "checkpoint/mirror/fetch.h"
 #include "checkpoint/mirror/stranded_uploads.h"
 #include "checkpoint/run/foreign_files.h"
 #include "storage/scratch.h"
@@ -41,7 +42,28 @@ Restored RunLoader::restore(const RestoreOptions& options) {
   committer_.set_parent(restored.found.id, restored.own);
   claim_.note_restore(restored.found);
   points_.restart(restored);
+  has_streamed_ =
+      has_streamed_ || (restored.is_whole && store_ != nullptr &&
+                        store_->memory_transfers() != nullptr && claim_.topology().count == 1);
   return restored;
+}
+
+void RunLoader::complete_local_copies() {
+  if (!has_streamed_ || !ranks_.leads()) return;
+  const std::vector<Entry> entries = run_.entries();
+  const Lineage* lineage = newest_lineage(entries, nullptr);
+  const auto pins = pinned(entries, lineage != nullptr ? *lineage : Lineage{}, retention_);
+  for (const Entry& entry : entries) {
+    if (!entry.fragment || entry.damaged ||
+        (entry.id != committer_.parent() && !pins.contains(entry.id.name())))
+      continue;
+    try {
+      complete_local_copy(run_, *store_, entry.id);
+    } catch (const Error& error) {
+      warn("step {} is in the mirror, but not in {}: {}", entry.id.step, run_.path().string(),
+           error.what());
+    }
+  }
 }
 
 int64_t RunLoader::load_only(const RestoreOptions& options) {

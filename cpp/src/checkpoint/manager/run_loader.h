@@ -16,6 +16,12 @@ class RunLoader {
   /// Whether one of those is under way, so that what the objects report is no training.
   bool is_loading() const { return is_loading_; }
 
+  /// A restore from S3 leaves no tensors on the disk, but a script may go on to read its last or
+  /// its best checkpoint there. On rank 0, this downloads those. Only while no save is in flight.
+  void complete_local_copies();
+  /// Whether that may have work, on every rank alike.
+  bool has_streamed() const { return has_streamed_; }
+
   /// The first save may be hours away, so what would spoil it is looked for now. Returns why the
   /// job may not train from step 0, or an empty text.
   std::string check_fresh_start();
@@ -36,6 +42,7 @@ class RunLoader {
   ResumePoints& points_;
 
   bool is_loading_ = false;
+  bool has_streamed_ = false;
 };
 
 }  // namespace dlrt

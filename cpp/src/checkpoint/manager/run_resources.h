@@ -28,7 +28,13 @@ struct RunResources {
         estimator(watcher && ranks.leads() ? watcher->notice_seconds() : std::nullopt),
         mirror(options.mirror ? std::make_unique<Mirror>(options, run, estimator) : nullptr),
         store(mirror ? &mirror->store() : nullptr),
-        committer(run, ranks, mirror.get(), estimator, options) {}
+        committer(run, ranks, mirror.get(), estimator, options) {
+    if (mirror) staging.set_recall([this] { mirror->return_staging(); });
+  }
+  RunResources(const RunResources&) = delete;
+  ~RunResources() {
+    staging.set_recall([] {});
+  }  // The mirror goes first.
 
   const State state;
   RevocableRule keep_rule;

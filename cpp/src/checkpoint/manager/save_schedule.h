@@ -2,35 +2,41 @@
 
 #include <chrono>
 
+#include "checkpoint/run/deadline_estimator.h"
 #include "dlrt/checkpoint.h"
 
 namespace dlrt {
 
-/// When the options ask for a periodic save.
+/// When the options ask for a periodic save. It reads no clock of its own.
 class SaveSchedule {
  public:
-  explicit SaveSchedule(const CheckpointOptions& options)
-      : every_steps_(options.every_steps),
-        keep_every_(options.retention.keep_every),
-        every_seconds_(options.every_seconds) {}
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+  enum class Due {
+    No,
+    Transient,  ///< A continuous save, which the next checkpoint replaces.
+    Regular,
+  };
 
-  bool is_due_at(int64_t step) const {
-    const auto is_multiple = [&](std::optional<int64_t> of) { return of && step % *of == 0; };
-    return is_multiple(every_steps_) || is_multiple(keep_every_);
-  }
-  bool is_due_by_time() const {
-    const std::chrono::duration<double> elapsed = Clock::now() - since_;
-    return every_seconds_ && elapsed.count() >= *every_seconds_;
-  }
-  void restart_timer() { since_ = Clock::now(); }
+  SaveSchedule(const CheckpointOptions& options, const DeadlineEstimator& estimator,
+               Clock::time_point now);
+
+  bool is_due_at(int64_t step) const;
+  Due due_by_time(Clock::time_point now) const;
+
+  void note_restore(Clock::time_point now) { last_ = last_regular_ = now; }
+  /// `stall` is how long the loop stood still for it.
+  void note_save(bool is_transient, Seconds stall, Clock::time_point now);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   const std::optional<int64_t> every_steps_;
   const std::optional<int64_t> keep_every_;
   const std::optional<double> every_seconds_;
-  Clock::time_point since_ = Clock::now();
+  const std::optional<double> continuous_seconds_;
+  const DeadlineEstimator& estimator_;
+  Clock::time_point last_;
+  Clock::time_point last_regular_;
+  Seconds stall_{};
 };
 
 }  // namespace dlrt

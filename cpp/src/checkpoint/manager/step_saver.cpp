@@ -41,22 +41,31 @@ void StepSaver::begin_writing(bool has_work_to_lose) {
 
 void StepSaver::note_restore() {
   is_observed_ = false;
-  schedule_.restart_timer();
+  schedule_.note_restore(SaveSchedule::Clock::now());
 }
 
 std::shared_ptr<PendingSave> StepSaver::save(AsyncCheckpointer::Plan plan) {
   observer_.saving();
   plan.habits = points_.habits();
+  const auto began = SaveSchedule::Clock::now();
   last_save_ = checkpointer_.save(steps_.current(), plan);
-  schedule_.restart_timer();
+  const auto now = SaveSchedule::Clock::now();
+  // The host does not see a device wait for its copies, so those count at the speed of PCIe 3.
+  constexpr double bus_bytes_a_second = 12e9;
+  const SaveSchedule::Seconds on_device(static_cast<double>(checkpointer_.last_blocking_bytes()) /
+                                        bus_bytes_a_second);
+  schedule_.note_save(plan.is_transient, now - began + on_device, now);
   if (plan.note.status != ResumeNote::Status::Interim) steps_.note_save();
   return last_save_;
 }
 
-std::shared_ptr<PendingSave> StepSaver::save_step(bool may_overlap, bool is_explicit) {
+std::shared_ptr<PendingSave> StepSaver::save_step(bool may_overlap, bool is_explicit,
+                                                  bool is_transient) {
   const ResumeNote note = points_.note_for_step();
-  std::shared_ptr<PendingSave> pending =
-      save({.note = note, .may_overlap = may_overlap, .is_provisional = true});
+  std::shared_ptr<PendingSave> pending = save({.note = note,
+                                               .may_overlap = may_overlap,
+                                               .is_provisional = true,
+                                               .is_transient = is_transient});
   points_.follow_step(pending, note, is_explicit);
   return pending;
 }
@@ -64,7 +73,14 @@ std::shared_ptr<PendingSave> StepSaver::save_step(bool may_overlap, bool is_expl
 bool StepSaver::wants_save() const {
   // On a disk slower than the interval, the timer waits for the disk, and the run does not.
   return checkpointer_.needs_retake() || points_.wants_save() ||
-         (schedule_.is_due_by_time() && ranks_.leads() && committer_.idle());
+         (ranks_.leads() &&
+          schedule_.due_by_time(SaveSchedule::Clock::now()) != SaveSchedule::Due::No &&
+          committer_.idle());
+}
+
+bool StepSaver::wants_only_continuous_save() const {
+  return !checkpointer_.needs_retake() && !points_.wants_save() &&
+         schedule_.due_by_time(SaveSchedule::Clock::now()) == SaveSchedule::Due::Transient;
 }
 
 void StepSaver::rely_on(const PendingSave* pending) {
@@ -123,6 +139,19 @@ void StepSaver::record(const PendingSave& pending, const Metrics& metrics) {
   if (shutdown_.is_closed()) committer_.drain();
   throw_failure();
   if (shutdown_.is_closed() && !shutdown_.is_preempted()) shutdown_.require_uploads();
+}
+
+void StepSaver::hold_for_evaluation(const CheckpointId& id) {
+  if (!ranks_.leads() || claim_.claimed()) return;
+  const auto here = open_store(run_.path(), run_.shared_disk());
+  try {
+    if (!load_manifest(run_.disk(), run_.path() / id.name()).provenance.is_transient) return;
+    for (Store* place : {here.get(), store_}) {
+      if (place != nullptr) place->put({{.key = evaluated_file.of(id), .text = "\n"}}, {});
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `record` reports what it
+                                     // cannot write.
+  }
 }
 
 /// For a job that only evaluates, and so must not disturb one that trains.

@@ -25,9 +25,12 @@ class StepSaver {
 
   std::shared_ptr<PendingSave> save(AsyncCheckpointer::Plan plan);
   /// A save just after a step, whose note follows what the script does next.
-  std::shared_ptr<PendingSave> save_step(bool may_overlap, bool is_explicit);
+  std::shared_ptr<PendingSave> save_step(bool may_overlap, bool is_explicit,
+                                         bool is_transient = false);
   /// Whether a save that is due at no particular step should be made now.
   bool wants_save() const;
+  /// Whether continuous saving is the only reason for it.
+  bool wants_only_continuous_save() const;
 
   /// Makes the last save one that the script can rely on, if `pending` is null or stands for it.
   void rely_on(const PendingSave* pending);
@@ -41,6 +44,8 @@ class StepSaver {
   void check_outcome(const Attempt& attempt);
   void throw_failure();
 
+  /// For a job that only evaluates: the one that trains is not to replace this checkpoint at once.
+  void hold_for_evaluation(const CheckpointId& id);
   void record(const PendingSave& pending, const Metrics& metrics);
 
   // The ranks' states may differ, so they agree on answers that depend on them. Both first drain.

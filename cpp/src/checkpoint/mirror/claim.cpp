@@ -18,13 +18,13 @@ void MirrorClaim::check_still_there(const Listing& listing) const {
   if (listing.newest_generation() < listed_generation_.value_or(0)) throw ClaimLost();
 }
 
-int64_t MirrorClaim::take(RunWriter writer, const Listing& listing) {
+int64_t MirrorClaim::take(RunWriter writer, const Listing& listing, const std::stop_token& stop) {
   writer_ = std::move(writer);
   writer_.generation = std::max(writer_.generation, listing.newest_generation() + 1);
   attempted_ = writer_.generation;
-  while (!store_.create(claim_file.of(attempted_))) ++attempted_;
+  while (!store_.create(claim_file.of(attempted_), stop)) ++attempted_;
   writer_.generation = attempted_;
-  record_identity(listing);
+  record_identity(listing, stop);
   return writer_.generation;
 }
 
@@ -54,19 +54,21 @@ void MirrorClaim::catch_up(const std::stop_token& stop) {
     fail_taken_over(newest);
   }
   attempted_ = writer_.generation;
-  if (!store_.create(claim_file.of(attempted_)) && !may_be_ours) fail_taken_over(attempted_);
-  record_identity(listing);
+  if (!store_.create(claim_file.of(attempted_), stop) && !may_be_ours) fail_taken_over(attempted_);
+  record_identity(listing, stop);
 }
 
-void MirrorClaim::record_identity(const Listing& listing) {
+void MirrorClaim::record_identity(const Listing& listing, const std::stop_token& stop) {
   if (!is_url(store_.location)) require_rename(run_.disk(), store_.location);
   const std::string own = run_id_file.around(writer_.run);
-  if (!listing.objects.contains(own)) store_.create(own);
+  if (!listing.objects.contains(own)) store_.create(own, stop);
   Keys others;
   for (const auto& [key, status] : listing.objects) {
     if (is_token(run_id_file.middle(key)) && key != own) others.push_back(key);
   }
-  store_.remove(others, {});
+  store_.remove(others, stop);
+  store_.check_writable(stop);
+  store_.abort_uploads(is_run_key, stop);
   is_held_ = true;
 }
 

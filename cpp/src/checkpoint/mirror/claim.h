@@ -39,7 +39,7 @@ class MirrorClaim {
   void check_still_there(const Listing& listing) const;
 
   /// Takes the first generation that is free, from the writer's on, and returns it.
-  int64_t take(RunWriter writer, const Listing& listing);
+  int64_t take(RunWriter writer, const Listing& listing, const std::stop_token& stop);
   /// Leaves it to `catch_up` to take the writer's own generation.
   void put_off(RunWriter writer);
   void catch_up(const std::stop_token& stop);
@@ -50,7 +50,7 @@ class MirrorClaim {
   void check(const Listing& listing) const;
 
  private:
-  void record_identity(const Listing& listing);
+  void record_identity(const Listing& listing, const std::stop_token& stop);
   [[noreturn]] void fail_taken_over(int64_t generation) const;
 
   Store& store_;

@@ -10,7 +10,15 @@
 namespace dlrt {
 
 Keys Fetcher::remedy_for(const CorruptionError& damage, const CheckpointReader* stored) {
-  if (mirror_ == nullptr || damage.files().empty()) throw damage;
+  if (damage.files().empty()) throw damage;
+  if (mirror_ == nullptr) {
+    if (!run_.is_partial(id_) || disk_.exists(damage.files().front())) throw damage;
+    throw CorruptionError(
+        fmt::format(
+            "{}, since this disk has only a part of that checkpoint. Read it from the run's mirror",
+            damage.what()),
+        damage.files());
+  }
   Keys files;
   for (const Path& path : damage.files()) {
     const std::string& file = files.emplace_back(path.filename());
@@ -103,6 +111,17 @@ void Fetcher::finish(bool may_stand_alone, const std::set<std::string>& avoided)
       std::ranges::all_of(files_of(load_manifest(disk_, checkpoint_)), is_here)) {
     disk_.remove(checkpoint_ / partial_name);
   }
+}
+
+void complete_local_copy(const RunDirectory& run, Store& mirror, const CheckpointId& id) {
+  const Path checkpoint = run.path() / id.name();
+  std::set<std::string> missing;
+  for (const std::string& file : files_of(load_manifest(run.disk(), checkpoint))) {
+    if (!run.disk().exists(locate(run.disk(), checkpoint, file))) missing.insert(file);
+  }
+  Fetcher fetcher(run, &mirror, id.name());
+  fetcher.fetch(missing, /*downloads=*/true);
+  fetcher.finish(/*may_stand_alone=*/true, {});
 }
 
 }  // namespace dlrt

@@ -42,4 +42,8 @@ class Fetcher {
   std::vector<std::string> mended_;
 };
 
+/// Downloads the files that a restore read straight from `mirror`, so that the directory's copy of
+/// that checkpoint stands alone. Only where all the ranks have one disk.
+void complete_local_copy(const RunDirectory& run, Store& mirror, const CheckpointId& id);
+
 }  // namespace dlrt

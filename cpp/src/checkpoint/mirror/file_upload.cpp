@@ -14,7 +14,6 @@ Sent send_files(Store& store, const RunDirectory& run, const SendRequest& reques
   if (disk.list(checkpoint).empty()) return {};  // Listing also makes NFS look again.
   const auto is_called_off = [&] { return stop.stop_requested(); };
   Sent sent;
-  // Not empty: with some S3 servers, the AWS CLI hangs on the request that follows an empty upload.
   std::vector<Upload> uploads{{.key = key_of(request.id, uploaded_name), .text = "\n"}};
   try {
     FileCheck check(disk, checkpoint);

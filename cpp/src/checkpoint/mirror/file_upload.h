@@ -5,7 +5,8 @@
 
 namespace dlrt {
 
-/// Some of a checkpoint's files, for whichever disk has them.
+/// Some of a checkpoint's files, for whichever disk has them. With none, it only waits for each
+/// rank's `EarlyUpload`.
 struct SendRequest {
   CheckpointId id;
   Keys lacking;

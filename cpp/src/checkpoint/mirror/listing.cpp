@@ -5,6 +5,7 @@
 
 #include "checkpoint/format/file_names.h"
 #include "storage/scratch.h"
+#include "support/meter_log.h"
 #include "support/report.h"
 
 namespace dlrt {
@@ -20,6 +21,12 @@ std::pair<std::string, std::string> split_key(const std::string& key) {
 
 std::string key_of(const CheckpointId& id, const std::string& file) {
   return fmt::format("{}/{}", is_shared(file) ? blobs_name : id.name(), split_key(file).second);
+}
+
+bool is_run_key(const std::string& key) {
+  const auto [directory, name] = split_key(key);
+  return directory.empty() ? is_scratch(name) || name == meter_log_name
+                           : directory == blobs_name || CheckpointId::parse(directory);
 }
 
 Summary summary_of(const CheckpointId& id, const Manifest& manifest) {

@@ -11,6 +11,9 @@ namespace dlrt {
 /// Where a mirror has one of a checkpoint's files.
 std::string key_of(const CheckpointId& id, const std::string& file);
 
+/// Whether dlrt could have put it in a run's mirror, and not in a folder below that.
+bool is_run_key(const std::string& key);
+
 /// What a checkpoint's manifest and sidecars say, as far as retention and a listing care.
 struct Summary {
   Entry entry;

@@ -5,6 +5,7 @@
 
 #include "checkpoint/format/file_names.h"
 #include "checkpoint/mirror/run_identity.h"
+#include "support/interrupt.h"
 #include "support/report.h"
 #include "support/threads.h"
 
@@ -55,15 +56,16 @@ Mirror::Mirror(const CheckpointOptions& options, const RunDirectory& run,
 
 std::optional<Listing> Mirror::look(bool may_put_off) {
   if (!may_put_off && !remote_run_.claim.was_listed()) return list_store(*store_);
-  const std::stop_source give_up;
+  const Deadline deadline(longest_silence);
   const auto request = std::make_shared<std::packaged_task<Objects()>>(
-      [store = store_, stop = give_up.get_token()] { return store->list(stop); });
+      [store = store_, stop = deadline.token()] { return store->list(stop); });
   std::future<Objects> result = request->get_future();
-  std::jthread lister = start_thread("dlrt-list", [request] { (*request)(); });
-  if (result.wait_for(longest_silence) != std::future_status::ready) {
-    give_up.request_stop();
-    lister.detach();  // On a hard NFS mount, nothing can cut it short.
-    return std::nullopt;
+  start_thread("dlrt-list", [request] {
+    (*request)();
+  }).detach();  // On a hard NFS mount, nothing can end it.
+  while (result.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    check_interrupt();
+    if (deadline.token().stop_requested()) return std::nullopt;
   }
   try {
     Listing listing{result.get()};
@@ -80,7 +82,7 @@ int64_t Mirror::claim(RunWriter writer, std::optional<Listing>& listing) {
   writer.generation = std::max({writer.generation, remote_run_.claim.least_generation(),
                                 listing ? listing->newest_generation() + 1 : 0});
   try {
-    if (listing) return remote_run_.claim.take(writer, *listing);
+    if (listing) return remote_run_.claim.take(writer, *listing, Deadline(longest_silence).token());
   } catch (const std::exception& error) {
     refuse_if_lasting(*store_, error);
     remote_run_.claim.note_listing(listing.value_or(Listing{}));
@@ -106,8 +108,10 @@ void Mirror::join(const RunWriter& writer, bool is_claimed, const RankGroup& ran
   const auto is_shared_with_rank_0 = [&] {
     try {
       if (is_out_of_reach) return true;
-      if (!store_->list({}).contains(key)) return false;
-      store_->put({{.key = key}}, {});
+      const Deadline deadline(longest_silence);
+      if (!store_->list(deadline.token()).contains(key)) return false;
+      store_->put({{.key = key}}, deadline.token());
+      store_->check_writable(deadline.token());
     } catch (const std::exception& error) {
       refuse_if_lasting(*store_, error);
       is_out_of_reach = true;
@@ -116,7 +120,7 @@ void Mirror::join(const RunWriter& writer, bool is_claimed, const RankGroup& ran
   };
   ranks.await(store_->location, is_shared_with_rank_0);
   if (!is_out_of_reach) run_.mark(mirror_marker(*store_));
-  coordinator_.serve();
+  coordinator_.serve(/*keeps_a_disk=*/true);
 }
 
 std::vector<CheckpointId> Mirror::offer(const std::vector<Entry>& local,
@@ -124,7 +128,20 @@ std::vector<CheckpointId> Mirror::offer(const std::vector<Entry>& local,
   return uploader_ ? uploader_->offer(local, std::move(doomed)) : doomed;
 }
 
-Sent Mirror::send(const SendRequest& request, const std::stop_token& stop) const {
+/// Only while the mirror is up to date. Otherwise an earlier upload needs the network, or it is out
+/// of reach, or not even claimed.
+PlainFileListener Mirror::follow_write(const CheckpointId& id,
+                                       const std::shared_ptr<Snapshot>& snapshot) {
+  was_interrupted_ = false;
+  const MirrorProgress progress = coordinator_.progress();
+  const bool is_up_to_date = progress.is_claimed && progress.settled && progress.error.empty() &&
+                             progress.takeover.empty();
+  return is_up_to_date ? early_upload_.follow(id, snapshot) : nullptr;
+}
+
+Sent Mirror::send(const SendRequest& request, const std::stop_token& stop) {
+  if (request.lacking.empty() && request.doubted.empty())
+    return {.bytes = early_upload_.await(request.id, stop)};
   require_mounted(*store_, writer_);
   Sent sent = send_files(*store_, run_, request, stop);
   require_mounted(*store_, writer_);
@@ -162,6 +179,10 @@ std::string Mirror::wait_until_settled(Wait wait, StopSignal* watcher) {
     if (const auto still = seconds_left(watcher); !is_overdue && still && *still <= margin) {
       return "the preemption deadline was reached";
     }
+    if (wait == Wait::Briefly && was_interrupted_) return "Ctrl-C ended the wait for it";
+    was_interrupted_ = true;
+    check_interrupt();
+    was_interrupted_ = false;
     coordinator_.watch(true);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
@@ -214,6 +235,7 @@ std::optional<std::string> Mirror::await(const std::optional<CheckpointId>& want
 
 void Mirror::stop() {
   stopped_ = true;
+  early_upload_.cancel();
   if (uploader_) uploader_->stop();
 }
 

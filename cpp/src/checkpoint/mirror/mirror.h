@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/mirror/early_upload.h"
 #include "checkpoint/mirror/uploader.h"
 #include "checkpoint/run/commit_listener.h"
 #include "checkpoint/save/rank_group.h"
@@ -29,6 +30,12 @@ class Mirror final : public CommitListener {
 
   /// On the rank that answers for another disk: checks its own access, and then serves rank 0.
   void join(const RunWriter& writer, bool is_claimed, const RankGroup& ranks);
+  /// On any other rank but 0, which uploads only its own files, and only from staging memory.
+  void follow() { coordinator_.serve(/*keeps_a_disk=*/false); }
+  PlainFileListener follow_write(const CheckpointId& id,
+                                 const std::shared_ptr<Snapshot>& snapshot) override;
+  /// For `Staging::set_recall`. Thread safe.
+  void return_staging() { early_upload_.cancel(); }
   /// On rank 0, as `Uploader::offer`.
   std::vector<CheckpointId> offer(const std::vector<Entry>& local,
                                   std::vector<CheckpointId> doomed) override;
@@ -51,7 +58,7 @@ class Mirror final : public CommitListener {
   void stop();
 
  private:
-  Sent send(const SendRequest& request, const std::stop_token& stop) const;
+  Sent send(const SendRequest& request, const std::stop_token& stop);
   bool still_has(const CheckpointId& id) const;  ///< For a mirror in a directory.
 
   /// Returns why it gave up, or an empty text.
@@ -62,10 +69,13 @@ class Mirror final : public CommitListener {
   const double timeout_;
   const std::shared_ptr<Store> store_;  ///< Shared with a listing that may never return.
   RunWriter writer_;
+  EarlyUpload early_upload_{*store_};
   UploadCoordinator coordinator_;
   RemoteRun remote_run_;
   std::optional<Uploader> uploader_;
   bool stopped_ = false;
+  /// Ctrl-C ended a wait, and nothing was saved since. The exit that follows must not wait again.
+  std::atomic<bool> was_interrupted_ = false;
 };
 
 }  // namespace dlrt

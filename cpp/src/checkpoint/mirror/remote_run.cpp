@@ -1,7 +1,6 @@
 #include "checkpoint/mirror/remote_run.h"
 
 #include <algorithm>
-#include <future>
 
 #include "checkpoint/format/file_names.h"
 #include "checkpoint/mirror/run_identity.h"
@@ -50,7 +49,6 @@ void RemoteRun::catch_up(const std::stop_token& stop) {
 void RemoteRun::adopt(Listing listing) {
   claim.check(listing);
   listing_ = std::move(listing);
-  is_stale_ = false;
 }
 
 std::vector<Entry> RemoteRun::entries() const {
@@ -157,8 +155,7 @@ void RemoteRun::note_recorded(const std::vector<Entry>& entries,
 
 /// A file that is there counts if this job put it there. A shared one also counts if it has not
 /// been written since the last manifest was, which had it checked.
-SendRequest RemoteRun::request_for(const CheckpointId& id, const Keys& files,
-                                   bool is_listed) const {
+SendRequest RemoteRun::request_for(const CheckpointId& id, const Keys& files) const {
   int64_t last_manifest = -1;
   for (const CheckpointId& each : listing_.checkpoints()) {
     last_manifest =
@@ -170,10 +167,10 @@ SendRequest RemoteRun::request_for(const CheckpointId& id, const Keys& files,
     const auto there = listing_.objects.find(key);
     const bool is_missing = there == listing_.objects.end() || broken_.contains(key);
     if (!is_missing && sent_.contains(key)) continue;
-    if (is_missing || (is_shared(file) ? is_listed && there->second.modified > last_manifest
+    if (is_missing || (is_shared(file) ? there->second.modified > last_manifest
                                        : id.generation != claim.writer().generation)) {
       request.lacking.push_back(file);
-    } else if (is_shared(file) && is_listed && !is_url(store_.location) && !hurried &&
+    } else if (is_shared(file) && !is_url(store_.location) && !hurried &&
                (there->second.bytes <= quickly_read_bytes || uploads_ % uploads_a_reading == 0)) {
       request.doubted.push_back(file);
     }
@@ -184,10 +181,9 @@ SendRequest RemoteRun::request_for(const CheckpointId& id, const Keys& files,
 size_t RemoteRun::upload(Entry entry, const Manifest& manifest, const std::stop_token& stop) {
   const CheckpointId id = entry.id;
   const Keys files = files_of(manifest);
-  Keys left = files;
   size_t bytes = 0;
-  const auto send = [&](bool is_listed) {
-    const SendRequest request = request_for(id, left, is_listed);
+  const auto send = [&] {
+    const SendRequest request = request_for(id, files);
     const size_t count = request.lacking.size() + request.doubted.size();
     if (count == 0) return;
     // An earlier job's checkpoint is offered only if this disk has all of it.
@@ -202,31 +198,24 @@ size_t RemoteRun::upload(Entry entry, const Manifest& manifest, const std::stop_
       sent_.insert(key_of(id, file));
       if (broken_.erase(key_of(id, file)) > 0) listing_.objects[key_of(id, file)] = {};
     }
-    const std::set<std::string> gone(request.lacking.begin(), request.lacking.end());
-    std::erase_if(left, [&](const std::string& file) { return gone.contains(file); });
     bytes += done.bytes;
   };
 
   std::vector<Upload> last;
-  try {
-    // The listing runs beside the upload, and shows if a file that was counted on has gone.
-    auto listing = std::async(std::launch::async, [&] { return list_store(store_, stop); });
-    if (!is_stale_ && is_url(store_.location)) send(false);
-    adopt(listing.get());
-    send(true);
-    // It may have changed meanwhile, and without it the manifest would promise too much.
-    entry.note = run_.read_note(id);
-    last = sidecars_of(entry);
-    require_mounted(store_, claim.writer());
-    if (entry.note) store_.put({last.front()}, stop);
-    add_meter_log(last);
-    last.push_back({key_of(id, manifest_name), run_.path() / id.name() / manifest_name});
-    store_.put(last, stop);
-    require_mounted(store_, claim.writer());
-  } catch (const std::exception&) {
-    is_stale_ = !stop.stop_requested();
-    throw;
+  if (id.generation == claim.writer().generation && store_.memory_transfers() != nullptr) {
+    bytes = coordinator_.await_early_uploads(id, stop);
   }
+  adopt(list_store(store_, stop));
+  send();
+  // It may have changed meanwhile, and without it the manifest would promise too much.
+  entry.note = run_.read_note(id);
+  last = sidecars_of(entry);
+  require_mounted(store_, claim.writer());
+  if (entry.note) store_.put({last.front()}, stop);
+  add_meter_log(last);
+  last.push_back({key_of(id, manifest_name), run_.path() / id.name() / manifest_name});
+  store_.put(last, stop);
+  require_mounted(store_, claim.writer());
   for (const std::string& file : files) listing_.objects.try_emplace(key_of(id, file));
   sent_.clear();
   ++uploads_;
@@ -296,6 +285,12 @@ void RemoteRun::prune(const std::optional<CheckpointId>& provisional, const std:
   std::optional<Lineage> lineage;
   std::vector<CheckpointId> doomed;
   Keys garbage;
+  // A save that is newer than any manifest here may be uploading from staging memory.
+  const auto may_be_arriving = [&, newest = newest()](const std::string& key) {
+    const auto id = CheckpointId::parse(key.substr(0, key.find('/')));
+    return id && id->generation == claim.writer().generation &&
+           (!newest || id->newer_than(*newest));
+  };
   const auto plan = [&] {
     // What could not be read may only have been out of reach.
     std::erase_if(summaries_, [](const auto& each) { return each.second.entry.damaged; });
@@ -307,6 +302,7 @@ void RemoteRun::prune(const std::optional<CheckpointId>& provisional, const std:
     if (own != nullptr) lineage = *own;
     doomed = expired(all, own, retention_);
     garbage = listing_.garbage(summaries_, doomed);
+    std::erase_if(garbage, may_be_arriving);
     return !doomed.empty() || !garbage.empty();
   };
   require_mounted(store_, claim.writer());
@@ -323,9 +319,15 @@ void RemoteRun::prune(const std::optional<CheckpointId>& provisional, const std:
   }
   for (const Keys& keys : {manifests, garbage}) {
     for (const std::string& key : keys) listing_.objects.erase(key);
+    // If this is cancelled, they may yet vanish, so no upload may count on them.
+    broken_.insert(keys.begin(), keys.end());
     store_.remove(keys, stop);
+    for (const std::string& key : keys) broken_.erase(key);
   }
   if (lineage) mark_abandoned(*lineage, stop);
+  // Every time, since the client's own retries and other nodes leave parts with no error here.
+  store_.abort_uploads(
+      [&](const std::string& key) { return is_run_key(key) && !may_be_arriving(key); }, stop);
 }
 
 }  // namespace dlrt

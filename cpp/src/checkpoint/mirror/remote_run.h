@@ -59,7 +59,7 @@ class RemoteRun {
   }
   std::vector<Entry> entries() const;
   void adopt(Listing listing);
-  SendRequest request_for(const CheckpointId& id, const Keys& files, bool is_listed) const;
+  SendRequest request_for(const CheckpointId& id, const Keys& files) const;
   void add_meter_log(std::vector<Upload>& uploads) const;
   void note_recorded(const std::vector<Entry>& entries, const std::vector<Upload>& uploads);
   void find_broken_files();
@@ -72,14 +72,13 @@ class RemoteRun {
   const Retention retention_;
   size_t helpers_ = 0;
   Listing listing_;
-  bool is_stale_ = false;  ///< An upload has failed since the last listing.
   int64_t uploads_ = 0;
   Summaries summaries_;
   std::map<std::string, std::string>
       recorded_;                     ///< The sidecars that this job sent, by checkpoint.
   std::optional<size_t> log_bytes_;  ///< Of the meter's log, as it was last sent.
   std::set<std::string> sent_;       ///< Keys, since the last manifest went in.
-  std::set<std::string> broken_;     ///< Keys whose objects have the wrong size.
+  std::set<std::string> broken_;     ///< Keys whose objects have the wrong size, or may be gone.
   std::set<std::string> damaged_;
   std::set<std::string> tried_;
   std::set<std::string> given_up_;

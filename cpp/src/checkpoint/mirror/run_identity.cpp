@@ -1,6 +1,7 @@
 #include "checkpoint/mirror/run_identity.h"
 
 #include "checkpoint/format/file_names.h"
+#include "checkpoint/run/default_directory.h"
 #include "support/hash.h"
 #include "support/mounts.h"
 #include "support/report.h"
@@ -87,6 +88,15 @@ std::string mirror_marker(const Store& mirror) {
 std::string common_run_id(const RunDirectory& run, Store& mirror, const Listing& listing) {
   if (listing.newest_generation() == 0 && !is_url(mirror.location))
     refuse_if_unmounted(run, mirror);
+  if (listing.newest_generation() == 0 && is_directory_for_url(run.path()) &&
+      run.shows(mirror_marker(mirror))) {
+    fail<CheckpointError>(
+        "{0} has been emptied, but this machine still has a copy of its run in {1}. To start "
+        "afresh, delete that directory. To "
+        "upload the run again, move it elsewhere, and pass it as the directory, with "
+        "mirror=\"{0}\".",
+        mirror.location, run.path().string());
+  }
   std::string here = run_id_of(run);
   const std::string there = run_id_of(mirror, listing);
   if (!here.empty() && here == there) return here;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "support/interrupt.h"
 #include "support/report.h"
 #include "support/threads.h"
 
@@ -15,11 +16,14 @@ struct UploadCoordinator::Shared {
     if (word == "progress") {
       take({CheckpointId::parse(fields.at(1)), fields.at(2) == "true", fields.at(3) == "true",
             std::stoll(fields.at(4)), fields.at(5), fields.at(6), fields.at(7) == "true",
-            CheckpointId::parse(fields.at(8)), std::stoll(fields.at(9))});
+            CheckpointId::parse(fields.at(8)), std::stoll(fields.at(9)), fields.at(10) == "true"});
     } else if (word == "cancel") {
       cancel.request_stop();
     } else if (word == "sent" && std::stoll(fields.at(1)) == requests) {
       replies.push_back(fields);
+    } else if (word == "send" && !keeps_a_disk &&
+               !(unpack(fields.at(3)).empty() && unpack(fields.at(4)).empty())) {
+      return;
     } else if (word == "send" && serves && closed) {
       job.to_hub(channel,
                  packed("sent", fields.at(1), 0, 0,
@@ -27,6 +31,8 @@ struct UploadCoordinator::Shared {
                                     job.member.rank)));
     } else if (word == "send" && serves) {
       request = fields;
+      cancel.request_stop();  // Rank 0 no longer waits for any earlier one.
+      cancel = {};
       changed.notify_all();
     }
   }
@@ -48,6 +54,7 @@ struct UploadCoordinator::Shared {
 
   // The other ranks'.
   bool serves = false;
+  bool keeps_a_disk = false;
   bool closed = false;
   Fields request;
   std::stop_source cancel;
@@ -70,8 +77,9 @@ UploadCoordinator::~UploadCoordinator() {
   shared_->changed.notify_all();
 }
 
-void UploadCoordinator::serve() {
+void UploadCoordinator::serve(bool keeps_a_disk) {
   const std::scoped_lock lock(shared_->mutex);
+  shared_->keeps_a_disk = keeps_a_disk;
   if (std::exchange(shared_->serves, true)) return;
   thread_ = start_thread("dlrt-upload", [this] { answer(); });
 }
@@ -83,7 +91,6 @@ void UploadCoordinator::answer() {
     shared.changed.wait(lock, [&] { return shared.closed || !shared.request.empty(); });
     if (shared.request.empty()) return;
     const Fields request = std::exchange(shared.request, {});
-    if (!shared.closed) shared.cancel = {};
     const std::stop_token stop = shared.cancel.get_token();
     lock.unlock();
 
@@ -142,6 +149,21 @@ Sent UploadCoordinator::send(const SendRequest& request, size_t helpers,
   return sent;
 }
 
+size_t UploadCoordinator::await_early_uploads(const CheckpointId& id, const std::stop_token& stop) {
+  constexpr std::chrono::seconds least_patience{10};
+  const auto began = std::chrono::steady_clock::now();
+  const size_t own = send_({id}, stop).bytes;
+  if (!job_) return own;
+  Deadline deadline(least_patience + std::chrono::ceil<std::chrono::seconds>(
+                                         std::chrono::steady_clock::now() - began));
+  const std::stop_callback on_stop(stop, [&] { deadline.expire(); });
+  try {
+    return send({id}, job_->member.size - 1, deadline.token()).bytes;
+  } catch (const std::exception&) {
+    return own;  // Their files go from the disk.
+  }
+}
+
 void UploadCoordinator::publish(const MirrorProgress& progress) {
   ControlPlane::Lock held;
   if (job_) {
@@ -150,7 +172,8 @@ void UploadCoordinator::publish(const MirrorProgress& progress) {
         shared_->channel,
         packed("progress", progress.newest ? progress.newest->name() : "", progress.settled,
                progress.pruned, progress.failures, progress.error, progress.takeover,
-               progress.is_gone, progress.lost ? progress.lost->name() : "", progress.damages));
+               progress.is_gone, progress.lost ? progress.lost->name() : "", progress.damages,
+               progress.is_claimed));
   }
   const std::scoped_lock lock(shared_->mutex);
   shared_->take(progress);

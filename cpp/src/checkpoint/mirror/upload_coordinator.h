@@ -22,6 +22,7 @@ struct MirrorProgress {
   bool is_gone = false;              ///< The last attempt found the job's claim lost.
   std::optional<CheckpointId> lost;  ///< A pinned one that cannot be uploaded.
   int64_t damages = 0;               ///< How often a disk's files have proved damaged.
+  bool is_claimed = false;
 };
 
 /// The ranks' side of a mirror. Rank 0 alone decides what is uploaded: it asks one rank of each
@@ -36,10 +37,14 @@ class UploadCoordinator {
   UploadCoordinator(const UploadCoordinator&) = delete;
   ~UploadCoordinator();
 
-  void serve();  ///< From now on, this rank answers for its disk.
+  /// From now on, this rank answers for its early uploads, and perhaps for its disk.
+  void serve(bool keeps_a_disk);
 
   /// On rank 0: sends from its own disk and, at the same time, from those of `helpers` other ranks.
   Sent send(const SendRequest& request, size_t helpers, const std::stop_token& stop);
+  /// On rank 0: waits for each rank's `EarlyUpload`, and returns the bytes that arrived. A rank
+  /// that is lost, or far slower than this one, is not waited for.
+  size_t await_early_uploads(const CheckpointId& id, const std::stop_token& stop);
   void publish(const MirrorProgress& progress);
 
   MirrorProgress progress() const;

@@ -31,6 +31,7 @@ Uploader::Uploader(RemoteRun& remote_run, const RunDirectory& run, UploadCoordin
       estimator_(estimator),
       location_(std::move(location)),
       is_connected_(remote_run.claim.is_held()) {
+  progress_.is_claimed = is_connected_;
   thread_ = start_thread("dlrt-mirror", [this] { serve(); });
 }
 
@@ -41,10 +42,12 @@ std::vector<CheckpointId> Uploader::offer(std::vector<Entry> local,
     if (entry.damaged) damaged_.push_back(entry.id);
   }
   std::erase_if(local, [&](const Entry& entry) {
-    return entry.damaged || entry.fragment || std::ranges::count(doomed, entry.id) > 0;
+    return entry.damaged || std::ranges::count(doomed, entry.id) > 0;
   });
   if (sending_) std::erase(doomed, *sending_);
   if (stopping_) return doomed;
+  recordable_ = local;
+  std::erase_if(local, [](const Entry& entry) { return entry.fragment; });
   if (sending_ && is_backfilling_ && !local.empty() && !local_.empty() &&
       local.front().id != local_.front().id) {
     cancel_.request_stop();
@@ -96,8 +99,9 @@ void Uploader::serve() {
     RemoteRun::Owed owed = remote_run_.owed(local_);
     if (hurried_) owed.recent.clear();
     progress_.lost = owed.lost;
-    const std::vector<Entry> unrecorded = remote_run_.unrecorded(local_);
+    const std::vector<Entry> unrecorded = remote_run_.unrecorded(recordable_);
     progress_.newest = remote_run_.newest();
+    progress_.is_claimed = is_connected_;
     progress_.settled = is_connected_ && owed.urgent.empty() && owed.pinned.empty() &&
                         owed.recent.empty() && unrecorded.empty();
     progress_.pruned = progress_.pruned || hurried_;

@@ -46,6 +46,7 @@ class Uploader {
   std::condition_variable changed_;
   MirrorProgress progress_;
   std::vector<Entry> local_;
+  std::vector<Entry> recordable_;  ///< Also those of which this disk has only a part.
   std::vector<CheckpointId> damaged_;
   std::optional<CheckpointId> sending_;
   std::optional<CheckpointId> provisional_;

@@ -5,6 +5,7 @@
 
 #include "checkpoint/format/file_names.h"
 #include "checkpoint/mirror/fetch.h"
+#include "checkpoint/mirror/ranged_files.h"
 #include "checkpoint/mirror/run_identity.h"
 #include "storage/scratch.h"
 #include "support/report.h"
@@ -221,6 +222,12 @@ void CheckpointFinder::load_one(const std::string& name, bool is_mirrored, const
   const std::string purpose = "the restore of " + name;
   const Path checkpoint = run_.path() / name;
   Fetcher fetcher(run_, is_mirrored ? mirror_ : nullptr, name);
+  stored.reset();
+  const bool is_ranged = is_mirrored && mirror_->memory_transfers() != nullptr;
+  ranged_files_ = is_ranged ? with_ranged_files(run_.disk(), *mirror_,
+                                                CheckpointId::parse(name).value_or(CheckpointId{}),
+                                                listing_.objects, !keeps_shared_files)
+                            : nullptr;
   bool is_loaded = false;
   bool is_expected = !is_mirrored && topology_.count == 1;
 
@@ -240,8 +247,10 @@ void CheckpointFinder::load_one(const std::string& name, bool is_mirrored, const
     while (true) {
       try {
         stored.reset();
-        stored = std::make_unique<CheckpointReader>(run_.disk(), checkpoint);
+        stored = std::make_unique<CheckpointReader>(is_ranged ? *ranged_files_ : run_.disk(),
+                                                    checkpoint);
         stored->avoided = avoided;
+        stored->shares_disk = topology_.count < static_cast<size_t>(ranks_.size());
         load(*stored);
         is_loaded = true;
         return "";

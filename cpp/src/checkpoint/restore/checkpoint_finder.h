@@ -9,8 +9,9 @@
 
 namespace dlrt {
 
-/// A run's checkpoints wherever they lie, for reading. The directory serves as the mirror's cache:
-/// a file that a rank needs, and finds missing or damaged there, is fetched into it.
+/// A run's checkpoints wherever they lie, for reading. Tensors that the directory lacks are read
+/// straight from a mirror that can do that. Any other file that a rank needs, and finds missing or
+/// damaged, is fetched into the directory.
 class CheckpointFinder {
  public:
   /// `mirror` may be null.
@@ -51,6 +52,8 @@ class CheckpointFinder {
   std::unique_ptr<CheckpointReader> stored;
   /// Whether a load may do without a damaged shared file, where live tensors have its content.
   bool loads_in_place = false;
+  /// Whether shared files are fetched into the directory, so that later saves can link to them.
+  bool keeps_shared_files = false;
 
  private:
   void fill_in(Entry& entry);
@@ -62,6 +65,7 @@ class CheckpointFinder {
   Store* mirror_;
   RankGroup& ranks_;
   StorageTopology topology_;
+  std::unique_ptr<FileSystem> ranged_files_;  ///< For `stored`.
   Listing listing_;
   std::map<std::string, std::string> damaged_notes_;  ///< By checkpoint, what is wrong.
 };

@@ -147,6 +147,7 @@ Restored restore_run(RunDirectory& run, const RestoreTarget& target,
   selected(target.state, options);  // A misspelt name is refused even with nothing to load.
   CheckpointFinder finder(run, target.mirror, target.ranks, target.topology);
   finder.loads_in_place = true;
+  finder.keeps_shared_files = true;
   Restoring restoring(target, options.source ? RestoreOptions{} : options);
   Restored restored{finder.load_first_good(restoring.choice(), restoring.load())};
   const CheckpointFinder::Found& found = restored.found;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/run/retention.h"
+#include "checkpoint/save/writer.h"
 
 namespace dlrt {
 
@@ -17,6 +18,12 @@ class CommitListener {
   virtual std::vector<CheckpointId> offer(const std::vector<Entry>& /*local*/,
                                           std::vector<CheckpointId> doomed) {
     return doomed;
+  }
+  /// On each rank's committing thread, before a snapshot is written. What it returns, if not null,
+  /// may borrow the snapshot's staging memory.
+  virtual PlainFileListener follow_write(const CheckpointId& /*id*/,
+                                         const std::shared_ptr<Snapshot>& /*snapshot*/) {
+    return nullptr;
   }
   /// The job is stopping, so nothing that can wait should be done.
   virtual void hurry() {}

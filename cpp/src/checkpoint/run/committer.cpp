@@ -34,7 +34,7 @@ Attempt Committer::save(SaveRequest request, std::shared_ptr<Snapshot> snapshot)
   enqueue([this, id, request = std::move(request), snapshot = std::move(snapshot), outcome] {
     const auto start = std::chrono::steady_clock::now();
     try {
-      const SaveOutcome result = commit(request, *snapshot);
+      const SaveOutcome result = commit(request, snapshot);
       if (result == SaveOutcome::Torn && !has_seen_tearing_.exchange(true)) {
         warn(
             "the optimizer's state changed outside its step() while step {} was being saved. That "
@@ -71,7 +71,8 @@ Path Committer::begin(const CheckpointId& id) {
   return directory;
 }
 
-SaveOutcome Committer::commit(const SaveRequest& request, Snapshot& snapshot) {
+SaveOutcome Committer::commit(const SaveRequest& request,
+                              const std::shared_ptr<Snapshot>& snapshot) {
   Destination destination{.begin = [&] { return begin(request.id); },
                           .complete =
                               [&](Manifest& manifest) {
@@ -84,11 +85,12 @@ SaveOutcome Committer::commit(const SaveRequest& request, Snapshot& snapshot) {
       commit_on_each_disk(request, written...);
     };
   }
-  SaveResult result = write_checkpoint(run_.disk(), ranks_, snapshot, dedup_index_, destination);
+  destination.on_plain_file = listener_.follow_write(request.id, snapshot);
+  SaveResult result = write_checkpoint(run_.disk(), ranks_, *snapshot, dedup_index_, destination);
   if (result.outcome == SaveOutcome::Committed) {
     parent_ = request.id;
     post_nonfinite(std::move(result.nonfinite));
-    dedup_index_.remember(run_.path(), request.id, snapshot.manifest());
+    dedup_index_.remember(run_.path(), request.id, snapshot->manifest());
   }
   return result.outcome;
 }

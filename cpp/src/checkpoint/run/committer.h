@@ -75,7 +75,7 @@ class Committer {
 
  private:
   void enqueue(std::function<void()> job);
-  SaveOutcome commit(const SaveRequest& request, Snapshot& snapshot);
+  SaveOutcome commit(const SaveRequest& request, const std::shared_ptr<Snapshot>& snapshot);
   void commit_on_each_disk(const SaveRequest& request, const Path& directory,
                            const std::string& text, const Manifest& manifest);
   Path begin(const CheckpointId& id);

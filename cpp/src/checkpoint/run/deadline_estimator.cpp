@@ -4,6 +4,11 @@
 
 namespace dlrt {
 
+double DeadlineEstimator::save_seconds() const {
+  const std::scoped_lock lock(mutex_);
+  return save_.seconds;
+}
+
 double DeadlineEstimator::upload_seconds() const {
   const std::scoped_lock lock(mutex_);
   return upload_.seconds;
@@ -27,8 +32,7 @@ void DeadlineEstimator::note(Timing& which, const Timing& timing) {
       save_.seconds >= upload_.seconds
           ? "Save to a faster disk, such as the instance store with a mirror=, or raise the "
             "volume's throughput."
-          : "Use a mirror in this region, an instance with a faster network, or for S3 "
-            "`aws configure set s3.preferred_transfer_client crt`.");
+          : "Use a mirror in this region, or an instance with a faster network.");
   notice_seconds_.reset();
 }
 

@@ -18,7 +18,9 @@ class DeadlineEstimator {
 
   void saved(Seconds time, size_t bytes) { note(save_, {time.count(), bytes}); }
   void uploaded(Seconds time, size_t bytes) { note(upload_, {time.count(), bytes}); }
-  double upload_seconds() const;  ///< 0 if there has been none.
+  // Of the last one, or 0 if there has been none.
+  double save_seconds() const;
+  double upload_seconds() const;
 
  private:
   struct Timing {

@@ -38,7 +38,8 @@ void pin_by_rule(std::span<const Entry> entries, const Lineage& lineage, const K
                  Names& kept) {
   std::map<int64_t, Metrics> steps;
   for (const Entry& entry : entries) {
-    if (!entry.damaged) steps[entry.id.step].insert(entry.metrics.begin(), entry.metrics.end());
+    if (!entry.damaged && !entry.is_transient())
+      steps[entry.id.step].insert(entry.metrics.begin(), entry.metrics.end());
   }
   if (steps.empty()) return;
   try {
@@ -60,6 +61,7 @@ void pin_by_rule(std::span<const Entry> entries, const Lineage& lineage, const K
 void read_markers(Entry& entry, const std::function<bool(const std::string&)>& exists) {
   entry.pinned = exists(pinned_file.of(entry.id));
   entry.unpinned = exists(unpinned_file.of(entry.id));
+  entry.evaluated = exists(evaluated_file.of(entry.id));
   entry.abandoned = exists(abandoned_file.of(entry.id));
 }
 
@@ -137,7 +139,9 @@ Names pinned(std::span<const Entry> newest_first, const Lineage& lineage, const 
 
 std::vector<CheckpointId> expired(std::span<const Entry> newest_first, const Lineage* lineage,
                                   const Retention& policy) {
-  if (!policy.keep_last || lineage == nullptr) return {};
+  if (lineage == nullptr ||
+      (!policy.keep_last && std::ranges::none_of(newest_first, &Entry::is_transient)))
+    return {};
   const Names pins = pinned(newest_first, *lineage, policy);
 
   std::vector<CheckpointId> result;
@@ -150,13 +154,19 @@ std::vector<CheckpointId> expired(std::span<const Entry> newest_first, const Lin
         is_own || entry.unpinned || lineage->has_abandoned(entry.id, entry.job());
     const bool resumes = is_own && !entry.damaged && entry.is_resume_point() && entry.description &&
                          entry.description->finite;
-    if (is_replaced && (is_own ? newer_own : newer) >= *policy.keep_last &&
-        (has_resume_point || !resumes) && !pins.contains(entry.id.name())) {
+    const bool is_old = entry.is_transient()
+                            ? has_resume_point
+                            : policy.keep_last &&
+                                  (is_own ? newer_own : newer) >= *policy.keep_last &&
+                                  (has_resume_point || !resumes);
+    if (is_replaced && is_old && !pins.contains(entry.id.name())) {
       result.push_back(entry.id);
     }
     if (entry.damaged) continue;
-    ++newer;
-    newer_own += is_own ? 1 : 0;
+    if (!entry.is_transient()) {  // So that the others reach as far back as they would without it.
+      ++newer;
+      newer_own += is_own ? 1 : 0;
+    }
     has_resume_point = has_resume_point || (resumes && !entry.provisional);
   }
   std::ranges::reverse(result);

@@ -24,12 +24,17 @@ struct Entry {
   bool unpinned = false;                           ///< By `dlrt unpin`.
   bool held = false;       ///< Never deleted, as a link is, or one whose metrics are unreadable.
   bool abandoned = false;  ///< It is marked as rolled back.
+  bool evaluated = false;  ///< A job that does not train has begun to evaluate it.
   bool fragment = false;   ///< An earlier job's, of which this disk has only a part.
 
   /// It was saved just now, and may yet prove to be no resume point. So it replaces none.
   bool provisional = false;
 
   const std::string* job() const { return description ? &description->provenance.job : nullptr; }
+  /// Whether it is a continuous save that nobody has shown an interest in.
+  bool is_transient() const {
+    return description && description->provenance.is_transient && !evaluated && metrics.empty();
+  }
   bool is_resume_point() const { return !note || note->is_ready(); }
 };
 

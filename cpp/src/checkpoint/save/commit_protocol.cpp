@@ -30,7 +30,7 @@ Path write_tensors(FileSystem& disk, Snapshot& snapshot, DedupIndex& dedup_index
                    const Destination& destination) {
   snapshot.await_writing();
   Path directory = destination.begin();
-  write_tensor_files(disk, directory, snapshot, dedup_index);
+  write_tensor_files(disk, directory, snapshot, dedup_index, destination.on_plain_file);
   snapshot.await_start();  // A rank with nothing to write still needs its fingerprints.
   return directory;
 }

@@ -7,6 +7,7 @@
 #include "checkpoint/save/dedup_index.h"
 #include "checkpoint/save/rank_group.h"
 #include "checkpoint/save/snapshot.h"
+#include "checkpoint/save/writer.h"
 
 namespace dlrt {
 
@@ -29,6 +30,7 @@ struct Destination {
   /// which is the manifest. Only rank 0 has that decoded.
   std::function<void(const Path& directory, const std::string& text, const Manifest&)>
       commit_on_each_disk;
+  PlainFileListener on_plain_file;  ///< On each rank. It may be null.
 };
 
 struct SaveResult {

@@ -125,6 +125,13 @@ bool Snapshot::intact() const {
                             [&](size_t tensor) { return staged_.at(tensor); });
 }
 
+size_t Snapshot::blocking_device_bytes() const {
+  size_t bytes = 0;
+  for (const Piece& piece : std::span(pieces_).first(copied_on_device_ ? 0 : immediate_pieces_))
+    bytes += piece.bytes;
+  return bytes - std::min(bytes, host_bytes_);
+}
+
 size_t Snapshot::data_bytes() const {
   size_t bytes = 0;
   for (const FilePlan& file : layout_.files) bytes += file.data_bytes;
@@ -140,21 +147,53 @@ void Snapshot::await_start() const {
   if (!start_.wait([&] { return is_abandoned_.load(); })) std::rethrow_exception(abandoned_);
 }
 
-Staging::Slab Snapshot::take(size_t piece) {
+std::shared_ptr<std::byte> Snapshot::take(size_t piece) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return abandoned_ || slabs_[piece]; });
+  changed_.wait(lock, [&] { return abandoned_ || slabs_[piece].for_writer; });
   if (abandoned_) std::rethrow_exception(abandoned_);
-  Staging::Slab slab = std::move(slabs_[piece]);
+  const SharedSlab slab = std::move(slabs_[piece].for_writer);
+  slabs_[piece].with_writer = slab;
   lock.unlock();
+  return once_copied(slab);
+}
+
+std::shared_ptr<std::byte> Snapshot::once_copied(const SharedSlab& slab) const {
   const auto gives_up = [&] { return is_abandoned_.load(); };
-  Staging::copies_of(slab).wait(gives_up);  // Fence: the writer reads a slab once it is filled.
+  Staging::copies_of(*slab).wait(gives_up);  // Fence: the writer reads a slab once it is filled.
   if (is_abandoned_) std::rethrow_exception(abandoned_);
-  return slab;
+  return {slab, slab->get()};
+}
+
+void Snapshot::lend(size_t first, size_t end) {
+  const std::scoped_lock lock(mutex_);
+  for (Held& held : std::span(slabs_).subspan(first, has_loan_ended_ ? 0 : end - first)) {
+    held.is_lent = true;
+    held.for_borrower = held.for_writer ? held.for_writer : held.with_writer.lock();
+  }
+}
+
+std::shared_ptr<std::byte> Snapshot::borrow(size_t piece) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return abandoned_ || has_loan_ended_ || slabs_[piece].for_borrower; });
+  const SharedSlab slab = std::move(slabs_[piece].for_borrower);
+  lock.unlock();
+  return slab ? once_copied(slab) : nullptr;
+}
+
+void Snapshot::end_loan() {
+  std::vector<SharedSlab> dropped;  // After the lock, since that may wait for a device.
+  const std::scoped_lock lock(mutex_);
+  has_loan_ended_ = true;
+  for (Held& held : slabs_) {
+    held.is_lent = false;
+    dropped.push_back(std::move(held.for_borrower));
+  }
+  changed_.notify_all();
 }
 
 void Snapshot::abandon(const std::exception_ptr& why) {
   // Let go after the lock, since that may wait for a device.
-  std::vector<Staging::Slab> dropped(pieces_.size());
+  std::vector<Held> dropped(pieces_.size());
   const std::scoped_lock lock(mutex_);
   if (!abandoned_) abandoned_ = why;
   is_abandoned_ = true;
@@ -192,7 +231,9 @@ void Snapshot::fill_pieces(size_t end) {
 
     const std::scoped_lock lock(mutex_);
     if (abandoned_) return;
-    slabs_[index] = std::move(slab);
+    Held& held = slabs_[index];
+    held.for_writer = std::make_shared<Staging::Slab>(std::move(slab));
+    if (held.is_lent) held.for_borrower = held.for_writer;
     if (++filled_ == pieces_.size()) all_filled_ = side_.mark();
     if (writable_) changed_.notify_all();
   }

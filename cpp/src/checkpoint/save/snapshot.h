@@ -41,6 +41,8 @@ class Snapshot {
   void copy();
   bool copied();  ///< Whether `fence` would not wait.
   void fence();
+  /// The bytes that must reach the host before the training stream goes on.
+  size_t blocking_device_bytes() const;
   /// The training that the copies wait for.
   const Marker& start() const { return start_; }
 
@@ -54,8 +56,15 @@ class Snapshot {
   const Staging& staging() const { return staging_; }
   void await_writing();
   void await_start() const;  ///< It throws as `take` does.
-  Staging::Slab take(size_t piece);
+  std::shared_ptr<std::byte> take(size_t piece);
   void abandon(const std::exception_ptr& why);
+
+  /// A second reader's side. It may `borrow` each piece that the writer has lent before freeing it,
+  /// which gives null once the loan has ended. That does not wait for the writer.
+  bool may_lend() const { return pieces_.size() <= staging_.budget_slabs(); }
+  void lend(size_t first, size_t end);
+  std::shared_ptr<std::byte> borrow(size_t piece);
+  void end_loan();
 
   /// The fingerprint of a deferred tensor's bytes as they reached staging memory.
   void note_staged(size_t tensor, uint64_t fingerprint) { staged_[tensor] = fingerprint; }
@@ -63,6 +72,15 @@ class Snapshot {
   bool intact() const;
 
  private:
+  using SharedSlab = std::shared_ptr<Staging::Slab>;
+  struct Held {
+    SharedSlab for_writer;
+    std::weak_ptr<Staging::Slab> with_writer;
+    SharedSlab for_borrower;
+    bool is_lent = false;
+  };
+
+  std::shared_ptr<std::byte> once_copied(const SharedSlab& slab) const;
   void watch_deferred_tensors();
   void hold_training() const;
   void fill_until(size_t end, size_t threads);
@@ -87,7 +105,8 @@ class Snapshot {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Staging::Slab> slabs_;
+  std::vector<Held> slabs_;
+  bool has_loan_ended_ = false;
   size_t filled_ = 0;
   Marker all_filled_;
   bool writable_ = false;

@@ -32,7 +32,12 @@ SideStreams Staging::connect(std::span<const c10::Device> devices, size_t bytes)
   SideStreams side(devices, SideStreams::Use::Checkpoint);
   std::unique_lock lock(mutex_);
   if (side.streams().empty() || pinner_) return side;
-  freed_.wait(lock, [&] { return free_.size() == unpinned_.size(); });
+  while (!freed_.wait_for(lock, std::chrono::milliseconds(20),
+                          [&] { return free_.size() == unpinned_.size(); })) {
+    lock.unlock();
+    recall_();
+    lock.lock();
+  }
   free_.clear();
   unpinned_.clear();
   expected_ = 0;
@@ -67,7 +72,11 @@ Staging::Slab Staging::acquire() {
   std::unique_lock lock(mutex_);
   while (free_.empty()) {
     if (pinned_count_ + unpinned_.size() >= capacity_) {
-      freed_.wait(lock);
+      lock.unlock();
+      recall_();
+      lock.lock();
+      // Not for long, since an earlier save may yet lend its slabs.
+      freed_.wait_for(lock, std::chrono::milliseconds(20), [&] { return !free_.empty(); });
     } else if (wants_pinning()) {
       add_pinned_slab(lock);
     } else {
@@ -96,6 +105,7 @@ void Staging::add_pinned_slab(std::unique_lock<std::mutex>& lock) {
 }
 
 void Staging::trim() {
+  recall_();
   const std::scoped_lock lock(mutex_);
   capacity_ = std::max<size_t>(expected_, 1);
   unpinned_.resize(pinner_ ? 0 : std::min(unpinned_.size(), capacity_));
@@ -105,6 +115,7 @@ void Staging::trim() {
 }
 
 void Staging::clear() {
+  recall_();
   std::unique_lock lock(mutex_);
   expected_ = 0;
   lock.unlock();

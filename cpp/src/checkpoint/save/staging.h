@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -48,6 +49,10 @@ class Staging {
   /// Waits for a free slab if the pool may not grow.
   Slab acquire();
 
+  /// `recall` makes whatever has borrowed slabs give them up. It is called, with no lock held,
+  /// before anything waits for slabs or frees them. Only while no slab is in use.
+  void set_recall(std::function<void()> recall) { recall_ = std::move(recall); }
+
   /// From now until `clear`, letting go of a slab does not wait for a device.
   void give_up_waiting() { gives_up_ = true; }
 
@@ -65,6 +70,7 @@ class Staging {
 
   void set_slab_size(size_t wanted);
 
+  std::function<void()> recall_ = [] {};
   size_t budget_bytes_;
   std::atomic<size_t> slab_bytes_;
   std::atomic<size_t> budget_slabs_;

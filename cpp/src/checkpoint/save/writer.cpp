@@ -16,11 +16,13 @@ namespace {
 /// writes. One with unchanged tensors is sorted: each is hashed first, and then goes its own way.
 class Writer {
  public:
-  Writer(FileSystem& disk, Path directory, Snapshot& snapshot, DedupIndex& dedup_index)
+  Writer(FileSystem& disk, Path directory, Snapshot& snapshot, DedupIndex& dedup_index,
+         const PlainFileListener& listener)
       : disk_(disk),
         directory_(std::move(directory)),
         snapshot_(snapshot),
         dedup_index_(dedup_index),
+        listener_(listener),
         manifest_(snapshot.manifest()),
         slab_bytes_(snapshot.staging().slab_bytes()),
         most_held_(snapshot.staging().budget_slabs()),
@@ -40,7 +42,7 @@ class Writer {
         sort(plan, first, outlook == DedupIndex::Outlook::Unknown);
         written_ = end;
       } else {
-        begin_direct(index);
+        begin_direct(index, first, end);
       }
       first = end;
     }
@@ -83,9 +85,10 @@ class Writer {
     }
   }
 
-  void begin_direct(size_t index) {
+  void begin_direct(size_t index, size_t first, size_t end) {
     const FilePlan& plan = snapshot_.files()[index];
     const std::string header = safetensors_header(plan, manifest_.tensors);
+    if (listener_) listener_({plan.name, header, header.size() + plan.data_bytes, first, end});
     auto file = disk_.create(directory_ / plan.name, Access::Direct);
     file->reserve(round_up(header.size() + plan.data_bytes, block_bytes));
     record_file(*file, plan, header, manifest_);
@@ -182,13 +185,14 @@ class Writer {
   const Path directory_;
   Snapshot& snapshot_;
   DedupIndex& dedup_index_;
+  const PlainFileListener& listener_;
   Manifest& manifest_;
   const size_t slab_bytes_;
   const size_t most_held_;
-  std::vector<Staging::Slab> slabs_;  ///< By piece.
-  std::vector<std::string> hashes_;   ///< By tensor.
-  std::vector<Direct> direct_;        ///< By plan.
-  size_t written_ = 0;                ///< Pieces.
+  std::vector<std::shared_ptr<std::byte>> slabs_;  ///< By piece.
+  std::vector<std::string> hashes_;                ///< By tensor.
+  std::vector<Direct> direct_;                     ///< By plan.
+  size_t written_ = 0;                             ///< Pieces.
   Hasher hasher_;
   Fingerprinter fingerprinter_;
   std::set<size_t> nonfinite_;
@@ -199,8 +203,8 @@ class Writer {
 }  // namespace
 
 void write_tensor_files(FileSystem& disk, const Path& directory, Snapshot& snapshot,
-                        DedupIndex& dedup_index) {
-  Writer(disk, directory, snapshot, dedup_index).write();
+                        DedupIndex& dedup_index, const PlainFileListener& listener) {
+  Writer(disk, directory, snapshot, dedup_index, listener).write();
 }
 
 }  // namespace dlrt

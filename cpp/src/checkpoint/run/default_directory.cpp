@@ -1,0 +1,35 @@
+#include "checkpoint/run/default_directory.h"
+
+#include <unistd.h>
+
+#include "support/hash.h"
+#include "support/report.h"
+#include "support/variables.h"
+
+namespace dlrt {
+namespace {
+
+std::string cache_folder_name() {
+  return fmt::format("dlrt-runs-{}", getuid());
+}
+
+}  // namespace
+
+Path directory_for_url(const std::string& url, const Path& root) {
+  const std::string bare = url.substr(0, url.find_last_not_of('/') + 1);
+  // The same URL on another server is another run.
+  const std::string server = variable(std::getenv, "AWS_ENDPOINT_URL_S3")
+                                 .value_or(variable(std::getenv, "AWS_ENDPOINT_URL").value_or(""));
+  const Path below = Path(cache_folder_name()) / hash_of(server + " " + bare).substr(0, 16);
+  if (const Path store = root / "opt/dlami/nvme"; access(store.c_str(), W_OK) == 0)
+    return store / below;
+  if (const auto cache = variable(std::getenv, "XDG_CACHE_HOME")) return *cache / below;
+  const auto home = variable(std::getenv, "HOME");
+  return (home ? Path(*home) / ".cache" : std::filesystem::temp_directory_path()) / below;
+}
+
+bool is_directory_for_url(const Path& directory) {
+  return directory.parent_path().filename() == cache_folder_name();
+}
+
+}  // namespace dlrt

@@ -1,0 +1,169 @@
+"""A restore from S3 reads by range into memory, and no byte comes twice to one node."""
+
+import os
+import signal
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import dlrt
+import s3
+from helpers import command, eventually, fine_tuning_state, flip, train_and_save
+from launching import on_ranks
+
+pytestmark = pytest.mark.slow
+
+FLOATS = 2**22
+BYTES = 4 * FLOATS
+
+
+def counting():
+    return torch.arange(FLOATS, dtype=torch.float32)
+
+
+@pytest.fixture
+def saved(run, bucket):
+    with dlrt.CheckpointManager(run, dict(w=dict(x=counting())), mirror=bucket) as checkpoints:
+        checkpoints.step()
+    return bucket
+
+
+def on_new_disk(tmp_path, bucket, **options):
+    state = dict(w=dict(x=torch.zeros(FLOATS)))
+    return dlrt.CheckpointManager(tmp_path / "new", state, mirror=bucket, **options), state["w"]
+
+
+def tensor_files(folder):
+    return sorted(folder.glob("step-*/*.safetensors"))
+
+
+def test_tensors_pass_the_disk_by_and_come_once(saved, link, tmp_path):
+    before = link.received
+    checkpoints, state = on_new_disk(tmp_path, saved)
+    with checkpoints:
+        assert checkpoints.restore() == 1 and torch.equal(state["x"], counting())
+        assert tensor_files(tmp_path / "new") == []
+        checkpoints.step()
+    assert BYTES < link.received - before < 1.1 * BYTES
+    with pytest.raises(dlrt.CheckpointError, match="Read it from the run's mirror"):
+        dlrt.load(tmp_path / "new", step=1)
+
+
+@pytest.mark.parametrize("end", ["wait", "close"])
+def test_a_job_with_nothing_left_to_train_leaves_its_checkpoint_on_the_disk(end, saved, tmp_path):
+    checkpoints, _ = on_new_disk(tmp_path, saved)
+    with checkpoints:
+        checkpoints.restore()
+        getattr(checkpoints, end)()
+        assert torch.equal(dlrt.load(tmp_path / "new")["w"]["x"], counting())
+    assert not list(tmp_path.glob("new/*/.partial"))
+
+
+def test_a_restored_checkpoint_that_stays_the_best_is_ranked_in_both_places(saved, tmp_path):
+    checkpoints, state = on_new_disk(tmp_path, saved, keep_last=1, keep_best=dlrt.Best("loss"))
+    with checkpoints:
+        checkpoints.restore()
+        with checkpoints.evaluating() as restored:
+            restored.record(loss=1)
+        assert restored.path.name.startswith("step-00000001.1.")
+        state["x"] += 1
+        checkpoints.save(2).record(loss=2)
+    for place in (saved, tmp_path / "new"):
+        assert torch.equal(dlrt.load(place, step=1)["w"]["x"], counting())
+    assert any(key.startswith("step-00000001") and "metrics" in key for key in s3.keys(saved))
+
+
+def test_a_state_larger_than_staging_memory_comes_once(saved, link, tmp_path):
+    before = link.received
+    checkpoints, state = on_new_disk(tmp_path, saved, staging_bytes=2**21)
+    with checkpoints:
+        checkpoints.restore()
+    assert torch.equal(state["x"], counting()) and link.received - before < 1.1 * BYTES
+
+
+def test_frozen_weights_are_not_uploaded_again_after_a_lost_disk(run, bucket, tmp_path):
+    def shared():
+        return [key for key in s3.keys(bucket) if key.startswith("blobs/")]
+
+    with dlrt.CheckpointManager(run, state := fine_tuning_state(), mirror=bucket) as checkpoints:
+        train_and_save(checkpoints, state, 3)
+    before = shared()
+    with dlrt.CheckpointManager(tmp_path / "new", state, mirror=bucket) as checkpoints:
+        checkpoints.restore()
+        train_and_save(checkpoints, state, 1)
+    assert shared() == before != []
+
+
+def test_a_damaged_object_changes_nothing_and_is_named(saved, run, tmp_path):
+    file = max(tensor_files(run), key=os.path.getsize)
+    flip(file)
+    s3.put(f"{saved}/{file.relative_to(run)}", file.read_bytes())
+    checkpoints, state = on_new_disk(tmp_path, saved)
+    with pytest.raises(dlrt.CheckpointError, match=r"s3://.*does not match its checksum"):
+        checkpoints.restore()
+    assert not state["x"].any()
+
+
+def test_ctrl_c_ends_a_read_that_hangs(saved, link, tmp_path):
+    held = []
+    link.script = lambda head: held.append(head) or s3.SILENCE if "safetensors" in head else None
+    script = f"import dlrt, torch; dlrt.load({saved!r})"
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as process:
+        eventually(lambda: any(head.startswith("GET") for head in held), 100)
+        process.send_signal(signal.SIGINT)
+        assert b"KeyboardInterrupt" in process.communicate(timeout=15)[1]
+
+
+def restore_on_one_node(variables, folder, bucket, is_sharded):
+    os.environ.update(variables)
+    warnings.filterwarnings("ignore", "(?s).*different set-up")
+    weights = torch.zeros(FLOATS)
+    if is_sharded:
+        weights = distribute_tensor(weights, init_device_mesh("cpu", (2,)), [Shard(0)])
+    with dlrt.CheckpointManager(folder, dict(w=dict(x=weights)), mirror=bucket) as checkpoints:
+        checkpoints.restore()
+        files = len(tensor_files(folder))
+        checkpoints.step()
+    assert torch.equal(weights.full_tensor() if is_sharded else weights, counting())
+    return files
+
+
+def test_the_ranks_of_a_node_share_one_download_of_what_they_all_need(saved, link, tmp_path):
+    before = link.received
+    files = on_ranks(
+        2, restore_on_one_node, s3.variables(link.endpoint), tmp_path / "a", saved, False
+    )
+    assert min(files) > 0 and link.received - before < 1.1 * BYTES
+
+
+def test_each_rank_reads_only_its_own_shard(saved, link, tmp_path):
+    variables = s3.variables(link.endpoint)
+    on_ranks(2, restore_on_one_node, variables, tmp_path / "a", saved, True)
+    before = link.received
+    files = on_ranks(2, restore_on_one_node, variables, tmp_path / "b", saved, True)
+    assert files == [0, 0] and link.received - before < 1.1 * BYTES
+
+
+def test_the_first_save_after_a_restore_is_uploaded_from_memory(saved, link, tmp_path):
+    def hold(head):
+        if "safetensors" in head:
+            eventually(lambda: spoiled)
+
+    spoiled = []
+    checkpoints, state = on_new_disk(tmp_path, saved)
+    with checkpoints:
+        checkpoints.restore()
+        checkpoints.step()
+        checkpoints.wait()
+        link.script = hold
+        state["x"] += 1
+        save = checkpoints.save()
+        save.wait()
+        spoiled += [os.truncate(file, 0) for file in save.path.glob("*.safetensors")]
+    assert command("verify", saved)[0] == 0
+    assert torch.equal(dlrt.load(saved)["w"]["x"], counting() + 1)
