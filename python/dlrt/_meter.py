@@ -1,6 +1,8 @@
 import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,6 +11,7 @@ from dlrt._checks import as_float, as_int
 from dlrt._errors import Preempted
 from dlrt._lifetime import close_with
 from dlrt._loader import DataLoader
+from dlrt._wandb import WandbWriter
 from dlrt._world import rank_and_size
 
 
@@ -26,6 +29,11 @@ class Meter:
         every_steps: The number of steps in each line of the log. By default a line covers 1% of the
             job's time so far, and at most 10 seconds.
         progress: Whether to show the progress line on stderr.
+        tensorboard: Whether to write the curves for TensorBoard too, in `tensorboard/meter` under
+            `directory`. Writing them needs no other package.
+        wandb: Whether to send the curves to Weights & Biases too, which needs the `wandb` package.
+            A dict turns it on and gives arguments for `wandb.init`, such as `project` or `config`.
+            The meter starts, resumes and finishes that run itself.
     """
 
     def __init__(
@@ -35,6 +43,8 @@ class Meter:
         loader: DataLoader | None = None,
         every_steps: int | None = None,
         progress: bool = True,
+        tensorboard: bool = False,
+        wandb: bool | Mapping[str, Any] = False,
     ) -> None:
         if not isinstance(loader, DataLoader | None):
             raise TypeError(
@@ -43,12 +53,20 @@ class Meter:
             )
         if "://" in os.fspath(directory):
             raise ValueError(f"{directory} is a URL. Pass the run's local directory.")
+        if not isinstance(tensorboard, bool):
+            raise TypeError(
+                f"tensorboard must be True or False, not {tensorboard!r}. The event files go in "
+                "tensorboard/meter under the meter's directory."
+            )
+        path = Path(directory).expanduser()
         self._native = _C.Meter(
-            Path(directory).expanduser(),
+            path,
             None if loader is None else functools.partial(loader._native.stats, False),
             as_int("every_steps", every_steps),
             bool(progress),
             *rank_and_size(),
+            tensorboard,
+            [] if wandb is False else [WandbWriter(wandb, default_name=path.resolve().name)],
         )
         self._close = close_with(self, functools.partial(self._native.close, True))
 

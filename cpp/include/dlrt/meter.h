@@ -7,11 +7,41 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "dlrt/loader.h"
 #include "dlrt/run_observer.h"
 
 namespace dlrt {
+
+/// The values of some of a run's curves at one step.
+struct CurvePoint {
+  int64_t step = 0;  ///< The number of steps completed.
+  double time = 0;   ///< The Unix time at which the values were logged.
+  Metrics values;    ///< By the names that docs/meter.md lists. A value that was not finite is NaN.
+};
+
+/// Copies a meter's curves to another tool. The meter makes one call at a time, and only on rank 0.
+/// After a `std::runtime_error` it warns, and makes no more. A writer must not call the meter.
+class CurveWriter {
+ public:
+  /// Reads the log, and gives each of its points to a function, in the order of their steps.
+  using History = std::function<void(const std::function<void(const CurvePoint&)>&)>;
+  /// How a job ended.
+  enum class Ending { Finished, Preempted, Failed };
+
+  virtual ~CurveWriter() = default;
+
+  /// The tool's name, for a warning.
+  virtual std::string name() const = 0;
+  /// A job starts from `step`, or has gone back to it, so any later point is void. `id` is the same
+  /// in every job that writes this log.
+  virtual void begin(const std::string& id, int64_t step, const History& history) = 0;
+  /// The log has gained a point. That of an evaluation may be for the last step or an earlier one.
+  virtual void add(const CurvePoint& point) = 0;
+  /// The job has written its last point.
+  virtual void end(Ending ending) = 0;
+};
 
 /// Options of `Meter`.
 struct MeterOptions {
@@ -21,6 +51,9 @@ struct MeterOptions {
   std::optional<int64_t> every_steps;
   bool progress = true;           ///< Whether to show a progress line on stderr.
   World world = current_world();  ///< On any rank but 0, a meter does nothing.
+  /// Whether to write TensorBoard's event files too, in `tensorboard/meter` beside the log.
+  bool tensorboard = false;
+  std::vector<std::shared_ptr<CurveWriter>> writers;  ///< Other tools that get the curves.
 };
 
 /// Measures where a run's time goes, into `meter.jsonl`, which docs/meter.md specifies.

@@ -41,6 +41,34 @@ std::string event_of(const ParsedLine& line) {
   return found != line.end() && found->is_string() ? found->get<std::string>() : "";
 }
 
+int64_t as_count(double number) {
+  return static_cast<int64_t>(std::clamp(number, 0.0, 1e18));
+}
+
+std::string status_after(std::string_view event) {
+  if (event == "finish") return "finished";
+  if (event == "error") return "failed";
+  return event == "stop" || event == "notice" ? "preempted" : "unfinished";
+}
+
+double active_seconds(const ParsedLine& line) {
+  return std::max(number(line, "seconds") - number(line, "evaluation_seconds"), 1e-9);
+}
+
+std::vector<Measure> measures_in(const ParsedLine& line) {
+  const double steps = std::max(number(line, "steps"), 1.0);
+  std::vector<Measure> measures;
+  const auto add_rate = [&](const char* name, const char* key, double per) {
+    if (line.contains(key)) measures.push_back({name, number(line, key) / per, per});
+  };
+  add_rate("samples_per_second", "samples", active_seconds(line));
+  add_rate("data_wait_seconds_per_step", "data_wait_seconds", steps);
+  add_rate("stall_seconds_per_step", "stall_seconds", steps);
+  const char* peak = line.contains("peak_device_bytes") ? "peak_device_bytes" : "peak_host_bytes";
+  if (line.contains(peak)) measures.push_back({"peak_bytes", number(line, peak), steps});
+  return measures;
+}
+
 Resumption::Fate Resumption::judge(std::string_view text) {
   const std::optional<ParsedLine> line = decode(text);
   if (!line) return Fate::Discard;

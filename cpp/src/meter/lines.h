@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 // The lines of a meter's log, which docs/meter.md specifies. Pure.
 namespace dlrt::meter {
@@ -35,6 +36,21 @@ double number(const auto& line, const char* key, double fallback = 0) {
 }
 /// Empty for a line of steps.
 std::string event_of(const ParsedLine& line);
+/// A number from a line as a step or a count, whatever the line held.
+int64_t as_count(double number);
+/// The status of a job whose last line has this event.
+std::string status_after(std::string_view event);
+
+/// A value that the meter measures, rather than one that the program records.
+struct Measure {
+  const char* name;
+  double value;
+  double weight;  ///< In a mean over several lines.
+};
+/// Of a line of steps.
+std::vector<Measure> measures_in(const ParsedLine& line);
+/// The time that a line of steps covers, without its evaluations. Never zero.
+double active_seconds(const ParsedLine& line);
 
 /// What a job that goes on from a step makes of the log that it finds, from the last line back.
 class Resumption {

@@ -52,7 +52,7 @@ KeptLog set_aside(File& log, Resumption& resumption, const Path& discarded_path)
 
 }  // namespace
 
-Line LogFile::open(const Path& directory, int64_t step, double time) {
+Line LogFile::open(const Path& directory, int64_t step, double time, const Line& job) {
   path_ = directory / meter_log_name;
   stream_ = {};
   try {
@@ -63,6 +63,7 @@ Line LogFile::open(const Path& directory, int64_t step, double time) {
     const auto log = disk.exists(path_) ? disk.open(path_, Access::Cached) : nullptr;
     KeptLog kept = log ? set_aside(*log, resumption, directory / discarded_name) : KeptLog();
     Line start = resumption.start();
+    start.update(job);
     kept.tail += encode(start);
     bytes_ = kept.head_bytes + kept.tail.size();
 

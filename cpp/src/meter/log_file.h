@@ -11,8 +11,9 @@ namespace dlrt::meter {
 class LogFile {
  public:
   /// Sets aside the steps after `step`, and returns the line that says what that cost.
-  /// The work is bounded by those steps, and not by the length of the log.
-  Line open(const Path& directory, int64_t step, double time);
+  /// The work is bounded by those steps, and not by the length of the log. That line also gets
+  /// the keys of `job`.
+  Line open(const Path& directory, int64_t step, double time, const Line& job);
   void append(const Line& line);
 
  private:

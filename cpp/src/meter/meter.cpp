@@ -1,10 +1,16 @@
 #include "dlrt/meter.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <mutex>
 
+#include "meter/curves.h"
+#include "meter/job_description.h"
 #include "meter/log_file.h"
 #include "meter/progress_line.h"
 #include "meter/tally.h"
+#include "meter/tensorboard_writer.h"
+#include "support/meter_log.h"
 #include "support/report.h"
 
 namespace dlrt {
@@ -22,6 +28,16 @@ void require_name(const std::string& name) {
           "the name \"{}\" is reserved by the meter's log. Choose another name.", name);
 }
 
+meter::CurveWriters writers_for(const Path& directory, const MeterOptions& options) {
+  auto writers = options.writers;
+  if (options.tensorboard) {
+    // A folder of its own, since TensorBoard follows only one file in each.
+    writers.push_back(
+        std::make_shared<meter::TensorBoardWriter>(directory / "tensorboard" / "meter"));
+  }
+  return meter::CurveWriters(std::move(writers));
+}
+
 }  // namespace
 
 class Meter::Impl {
@@ -30,7 +46,8 @@ class Meter::Impl {
       : options(std::move(given)),
         tally(options),
         is_closed(options.world.rank != 0),
-        directory_(absolute_directory(where)) {}
+        directory_(absolute_directory(where)),
+        curves_(writers_for(directory_, options)) {}
 
   /// Runs `work` unless the meter is closed, as it is from the start on every rank but 0.
   void if_open(const auto& work) {
@@ -47,7 +64,9 @@ class Meter::Impl {
     step = logged_step_ = from;
     max_steps_ = last;
     has_begun = true;
-    const meter::Line start = log_.open(directory_, from, unix_time() - tally.seconds());
+    const meter::Line start = log_.open(directory_, from, unix_time() - tally.seconds(),
+                                        meter::describe_job(options.world.size));
+    as_training([&] { curves_.begin(directory_ / meter_log_name, from); });
     const double lost = meter::number(start, "lost_steps");
     if (!options.progress || lost == 0) return;
     progress.show(
@@ -74,7 +93,7 @@ class Meter::Impl {
     const double time = unix_time();
     line["time"] = time;
     logged_seconds_ += meter::number(line, "seconds");
-    log_.append(line);
+    write_point(line);
     if (options.progress) progress.show(meter::describe(line, max_steps_), time);
   }
 
@@ -85,8 +104,16 @@ class Meter::Impl {
   }
 
   void write_metrics(int64_t at, const Metrics& metrics) {
-    log_.append(
+    write_point(
         {{"event", "metrics"}, {"after_step", at}, {"time", unix_time()}, {"metrics", metrics}});
+  }
+
+  void end(bool finished) {
+    using Ending = CurveWriter::Ending;
+    write_steps();
+    write_event(was_noticed ? "stop" : finished ? "finish" : "error");
+    progress.finish();
+    curves_.end(was_noticed ? Ending::Preempted : finished ? Ending::Finished : Ending::Failed);
   }
 
   const MeterOptions options;
@@ -100,7 +127,20 @@ class Meter::Impl {
   bool is_closed;
 
  private:
+  /// The manager calls the meter, but the time that another tool takes is no checkpoint stall.
+  void as_training(const auto& work) {
+    const Activity before = tally.turn_to(Activity::Training);
+    const auto turn_back = c10::make_scope_exit([&] { tally.turn_to(before); });
+    work();
+  }
+
+  void write_point(const meter::Line& line) {
+    log_.append(line);
+    as_training([&] { curves_.add(line); });
+  }
+
   Path directory_;
+  meter::CurveWriters curves_;
   meter::LogFile log_;
   std::optional<int64_t> max_steps_;
   int64_t logged_step_ = 0;
@@ -156,9 +196,7 @@ void Meter::close(bool finished) {
     impl_->is_closed = true;
     if (!impl_->has_begun) return;
     impl_->tally.drop_stuck_means();
-    impl_->write_steps();
-    impl_->write_event(impl_->was_noticed ? "stop" : finished ? "finish" : "error");
-    impl_->progress.finish();
+    impl_->end(finished);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "meter/job_list.h"
 #include "meter/line_reader.h"
 #include "meter/lines.h"
 #include "support/report.h"
@@ -21,10 +22,6 @@ struct Point {
   double value;
   double weight;
 };
-
-Value as_count(double count) {
-  return static_cast<int64_t>(std::clamp(count, 0.0, 1e18));
-}
 
 Value or_none(double value) {
   return std::isfinite(value) ? Value(value) : Value();
@@ -45,29 +42,50 @@ Value thinned(const std::vector<Point>& points) {
   return pairs;
 }
 
+/// The same for a running figure, of which the last point must stay as it is.
+Value sampled(const std::vector<Point>& points) {
+  const size_t stride = (points.size() + max_points - 1) / max_points;
+  std::vector<Point> kept;
+  for (size_t index = (points.size() - 1) % stride; index < points.size(); index += stride)
+    kept.push_back(points[index]);
+  return thinned(kept);
+}
+
 struct Totals {
+  double compute() const { return std::max(seconds - data_wait - stall - evaluation, 0.0); }
+  /// The base of every share in a report.
+  double total() const {
+    return std::max(compute() + data_wait + stall + evaluation + lost + down, 1e-9);
+  }
+  double useful_share() const { return (compute() + evaluation) / total(); }
+
+  /// Brings the running shares up to date. Time with no step counts at the last step.
+  void plot_shares() {
+    const auto plot = [&](const char* name, double share) {
+      std::vector<Point>& points = shares[name];
+      if (!points.empty() && points.back().step == step) points.pop_back();
+      points.push_back({step, share, 1});
+    };
+    plot("useful_share", useful_share());
+    if (measured.contains("data_wait_seconds_per_step"))
+      plot("data_wait_share", data_wait / total());
+    if (measured.contains("stall_seconds_per_step")) plot("stall_share", stall / total());
+  }
+
   void add_steps(const ParsedLine& line) {
     const double count = std::max(number(line, "steps"), 1.0);
-    const double active =
-        std::max(number(line, "seconds") - number(line, "evaluation_seconds"), 1e-9);
     step = number(line, "step");
     samples += number(line, "samples");
     steps += count;
-    step_seconds += active;
+    step_seconds += active_seconds(line);
     peak_host = std::max(peak_host, number(line, "peak_host_bytes"));
     peak_device = std::max(peak_device, number(line, "peak_device_bytes"));
     for (const auto& item : line.items()) {
       if (!is_reserved(item.key()))
         recorded[item.key()].push_back({step, as_number(item.value(), NAN), count});
     }
-    const auto plot = [&](const char* key, const char* name, double factor) {
-      if (line.contains(key)) measured[name].push_back({step, number(line, key) * factor, active});
-    };
-    plot("samples", "samples_per_second", 1 / active);
-    plot("data_wait_seconds", "data_wait_share", 1 / active);
-    plot("stall_seconds", "stall_share", 1 / active);
-    plot(line.contains("peak_device_bytes") ? "peak_device_bytes" : "peak_host_bytes", "peak_bytes",
-         1);
+    for (const Measure& measure : measures_in(line))
+      measured[measure.name].push_back({step, measure.value, measure.weight});
   }
 
   void add_start(const ParsedLine& line) {
@@ -97,24 +115,23 @@ struct Totals {
     if (event.empty() && line.contains("step")) add_steps(line);
     if (event == "start") add_start(line);
     if (event == "metrics") add_metrics(line);
-    if (event != "metrics")
-      status = event == "finish"                      ? "finished"
-               : event == "error"                     ? "failed"
-               : event == "stop" || event == "notice" ? "preempted"
-                                                      : "unfinished";
+    if (event != "metrics") status = status_after(event);
+    jobs.add(line);
     seconds += number(line, "seconds");
     data_wait += number(line, "data_wait_seconds");
     stall += number(line, "stall_seconds");
     evaluation += number(line, "evaluation_seconds");
+    if (steps > 0) plot_shares();
   }
 
   double step = 0, steps = 0, samples = 0, peak_host = 0, peak_device = 0;
   double seconds = 0, step_seconds = 0, data_wait = 0, stall = 0, evaluation = 0, lost = 0,
          down = 0;
   std::string status;
-  std::map<std::string, std::vector<Point>> recorded, measured;
+  std::map<std::string, std::vector<Point>> recorded, measured, shares;
   std::map<std::string, std::map<double, double>> evaluated;
   Value::List interruptions;
+  JobList jobs;
 };
 
 struct Use {
@@ -124,7 +141,7 @@ struct Use {
 };
 
 std::vector<Use> uses_of_time(const Totals& all) {
-  return {{"compute", std::max(all.seconds - all.data_wait - all.stall - all.evaluation, 0.0),
+  return {{"compute", all.compute(),
            "There is no other bottleneck. To speed up the step itself, try a lower precision, a "
            "fused optimizer, torch.compile or a larger batch; dlrt bench step shows what each "
            "gives on this host."},
@@ -158,7 +175,7 @@ Value findings(std::vector<Use> uses, double total) {
   return list;
 }
 
-Value curves(const std::map<std::string, std::vector<Point>>& all) {
+Value::Dict curves(const std::map<std::string, std::vector<Point>>& all) {
   Value::Dict result;
   for (const auto& [name, points] : all) result.emplace_back(name, thinned(points));
   return result;
@@ -177,11 +194,9 @@ dlrt::Value dlrt::summarize_log(File& log) {
 
   const std::vector<Use> uses = uses_of_time(all);
   Value::Dict seconds;
-  double total = 1e-9;
-  for (const Use& use : uses) {
-    seconds.emplace_back(use.name, use.seconds);
-    total += use.seconds;
-  }
+  for (const Use& use : uses) seconds.emplace_back(use.name, use.seconds);
+  Value::Dict measured = curves(all.measured);
+  for (const auto& [name, points] : all.shares) measured.emplace_back(name, sampled(points));
   std::map<std::string, std::vector<Point>> evaluated;
   for (const auto& [name, values] : all.evaluated) {
     for (const auto& [step, value] : values) evaluated[name].push_back({step, value, 1});
@@ -190,13 +205,15 @@ dlrt::Value dlrt::summarize_log(File& log) {
   return Value::Dict{{"status", all.status},
                      {"step", as_count(all.step)},
                      {"seconds", std::move(seconds)},
+                     {"useful_share", all.useful_share()},
                      {"steps_per_second", all.steps / all.step_seconds},
                      {"samples_per_second", if_any(all.samples / all.step_seconds)},
                      {"peak_host_bytes", if_any(all.peak_host)},
                      {"peak_device_bytes", if_any(all.peak_device)},
+                     {"jobs", all.jobs.to_value()},
                      {"interruptions", all.interruptions},
-                     {"findings", findings(uses, total)},
+                     {"findings", findings(uses, all.total())},
                      {"recorded", curves(all.recorded)},
                      {"evaluated", curves(evaluated)},
-                     {"measured", curves(all.measured)}};
+                     {"measured", std::move(measured)}};
 }

@@ -2,11 +2,13 @@
 
 import argparse
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 from _dlrt_tools.arguments import Commands
 from dlrt import _C
+from dlrt._report.best import best_checkpoints
 from dlrt._report.page import SIGNATURE, headline, page
 from dlrt._storage.s3 import download_object
 from dlrt._storage.views import Result
@@ -56,6 +58,18 @@ def _summary(place: str) -> dict[str, Any]:
                 "CheckpointManager(..., meter=dlrt.Meter(directory)), and pass that directory."
             )
         try:
-            return _C.summarize_log(file)
+            summary = _C.summarize_log(file)
         except RuntimeError as error:
             raise ValueError(f"cannot report on {place}: {error}") from None
+    if place.startswith("s3://"):
+        return {**summary, "best": _best(url.rpartition("/")[0])}
+    # A log under another name has been moved, and the checkpoints beside it may be another run's.
+    return {**summary, "best": _best(str(file.parent)) if file.name == _C.meter_log_name else []}
+
+
+def _best(run: str) -> list[dict[str, Any]] | None:
+    try:
+        return best_checkpoints(run)
+    except (OSError, RuntimeError, ValueError) as error:
+        warnings.warn(f"the report names no best checkpoint of {run}: {error}", stacklevel=1)
+        return None

@@ -1,11 +1,16 @@
+import html
 import json
 import re
+import shutil
+import subprocess
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import command
+import dlrt
+from helpers import ROOT, command
 
 
 def steps(first, last, **more):
@@ -43,8 +48,8 @@ def test_the_time_is_shared_out_and_the_largest_waste_comes_first(run):
     assert [each["use"] for each in summary["findings"]] == ["down", "data_wait", "lost"]
     assert (summary["status"], summary["samples_per_second"]) == ("finished", 32)
     assert "Waiting for data takes 15% of the time." in page
-    assert page.count('class="mark"') == page.count("<svg") == 5
-    assert not re.search(r"<script|<link|src=|href=|url\(", page)
+    assert page.count('class="mark"') == page.count("<svg") == 16
+    assert not re.search(r"<link|src=|href=|url\(", page)
 
 
 def test_two_runs_are_compared(tmp_path):
@@ -59,21 +64,177 @@ def test_a_long_log_gives_a_small_page_that_still_shows_a_nan(run):
     lines = steps(10, 200_000)
     lines[5000]["loss"] = None
     _, page = report(write(run, lines))
-    assert len(page) < 50_000
-    assert page.count('class="bad"') == 1
+    assert len(page) < 100_000
+    assert page.count('class="bad"') == 2  # On each scale.
 
 
 def test_names_stay_text(tmp_path):
     name = "<img src=x onerror='a'>\"&"
     metrics = dict(event="metrics", after_step=5, metrics={name: 1})
-    restart = dict(event="start", after_step=5, cause=name)
+    restart = dict(event="start", after_step=5, cause=name, command=[name])
+    restart |= dict.fromkeys(("host", "working_directory", "slurm_job"), name)
     run = write(tmp_path / name, [*steps(10, 20, **{name: 2}), metrics, restart])
     _, page = report(run, run)
     assert "<img" not in page
     assert "&lt;img src=x" in page
 
 
+def figure(page, title):
+    (found,) = re.findall(f"<figure [^>]*><figcaption><b>{title}</b>.*?</figure>", page)
+    return found
+
+
+def plotted(page, title):
+    hover = re.search('data-hover="(.*?)"', figure(page, title))[1]
+    return json.loads(html.unescape(hover))["curves"][0]
+
+
+@pytest.mark.parametrize("count", [10, 1001])
+def test_the_charts_of_shares_end_at_the_headlines_figures(run, count):
+    """Data takes 85% of each step, but the run is mostly down."""
+    restart = dict(event="start", after_step=50, cause="kill", down_seconds=49 * count)
+    end = dict(event="finish", seconds=count, evaluation_seconds=count)
+    lines = steps(10, 10 * count, data_wait_seconds=8.5)
+    (summary,), page = report(write(run, [*lines[:5], restart, *lines[5:], end]))
+    assert "Waiting for data takes 14% of the time." in page
+    waits = plotted(page, "Waiting for data, % of the time so far")
+    assert waits[0][1] == 85
+    assert waits[-1] == [10 * count, pytest.approx(100 * 8.5 / 60, rel=1e-5)]
+    assert {value for _, value in plotted(page, "Waiting for data, ms per step")} == {850}
+    assert summary["useful_share"] == pytest.approx(2.5 / 60)
+    assert ">4% of the time was useful" in page
+    assert plotted(page, "Useful, % of the time so far")[-1][1] == pytest.approx(250 / 60, rel=1e-5)
+
+
+def test_each_job_has_its_time_place_steps_and_outcome(run):
+    def start(time, step, host, **more):
+        return dict(event="start", time=time, after_step=step, host=host, ranks=2, **more)
+
+    first, second = dict(command=["train", "a b"]), dict(command=["train", "--lr=1"])
+    lines = [
+        start(86400, 0, "one", **first),
+        *steps(10, 20, time=86420),
+        start(86500, 20, "two", cause="kill", lost_steps=10, down_seconds=70, **first),
+        dict(event="rollback", after_step=40, time=86520),
+        start(86520, 20, "two", cause="rollback", lost_steps=20, down_seconds=0, **first),
+        *steps(30, 30, time=86530),
+        dict(event="stop", after_step=30, time=86531),
+        start(86600, 30, "three", cause="notice", down_seconds=69, **second),
+        *steps(40, 40, time=86610),
+    ]
+    (summary,), page = report(write(run, lines))
+    keys = "started", "ended", "host", "first_step", "last_step", "status"
+    assert [[job[key] for key in keys] for job in summary["jobs"]] == [
+        [86400, 86430, "one", 0, 30, "killed"],
+        [86500, 86531, "two", 20, 30, "preempted"],
+        [86600, 86610, "three", 30, 40, "unfinished"],
+    ]
+    assert "<td>1970-01-02 00:01:40</td><td>31 s</td><td>two</td><td>2</td>" in page
+    assert "at step 40, in 3 jobs from 1970-01-02 00:00:00 to 1970-01-02 00:03:30 UTC." in page
+    assert "Jobs 1 to 2 ran:</p><pre>train &#x27;a b&#x27;</pre><p>Job 3 ran:" in page
+
+
+def test_a_log_of_the_last_release_opens_and_goes_on(run):
+    run.mkdir()
+    shutil.copy(ROOT / "tests/python/meter/earlier_log.jsonl", run / "meter.jsonl")
+    with dlrt.Meter(run, progress=False) as meter:
+        meter.step(11)
+    (summary,), page = report(run)
+    assert [(job["status"], job["last_step"], job["host"] is None) for job in summary["jobs"]] == [
+        ("failed", 8, True),
+        ("finished", 10, True),
+        ("finished", 11, False),
+    ]
+    assert page.count("<td>not recorded</td>") == 2
+
+
+def evaluate(run, *results, **options):
+    meter = dlrt.Meter(run, progress=False)
+    with dlrt.CheckpointManager(run, dict(w=torch.ones(1)), meter=meter, **options) as checkpoints:
+        for step, metrics in enumerate(results, checkpoints.restore() + 1):
+            checkpoints.save(step).record(**metrics)
+
+
+def best_of(summary):
+    return [(each["metric"], each["step"], each["value"]) for each in summary["best"]]
+
+
+def test_the_best_checkpoint_is_the_one_that_the_last_keep_best_would_restore(run):
+    evaluate(run, dict(loss=1, odd=0), keep_best=dlrt.Best("loss"))
+    rule = dlrt.Best("odd", "max")
+    evaluate(run, *(dict(loss=2, odd=x) for x in (float("nan"), 7, 7, 3)), keep_best=rule)
+    (summary,), page = report(run)
+    assert best_of(summary) == [("odd", 3, 7)]
+    assert dlrt.CheckpointManager(run, dict(w=torch.ones(1)), keep_best=rule).restore("best") == 3
+    (path,) = run.glob("step-00000003.*[0-9]")
+    assert f"<td>Highest odd</td><td>7</td><td>3</td><td>{path}</td>" in page
+
+
+def test_without_keep_best_the_kept_checkpoints_are_ranked_by_each_name_that_tells(run):
+    results = [(0, 9), (1, 1), (3, 5), (2, 2)]
+    evaluate(run, *(dict(loss=loss, accuracy=score, odd=1) for loss, score in results), keep_last=3)
+    assert best_of(report(run)[0][0]) == [("accuracy", 3, 5), ("loss", 2, 1)]
+
+
+def test_a_best_checkpoint_that_only_the_mirror_has_is_named_there(run, tmp_path):
+    mirror = tmp_path / "mirror"
+    evaluate(run, dict(loss=1), dict(loss=2), keep_best=dlrt.Best("loss"), mirror=mirror)
+    (path,) = run.glob("step-00000001.*[0-9]")
+    shutil.rmtree(path)
+    assert report(run)[0][0]["best"][0]["path"] == str(mirror / path.name)
+
+
+@pytest.mark.slow
+def test_a_report_of_a_mirror_on_s3_names_the_best_checkpoint_there(run, bucket):
+    rule = dlrt.Best("odd", "min")
+    evaluate(run, dict(odd=1), dict(odd=2), keep_best=rule, mirror=bucket)
+    _, text, _ = command("report", bucket, "--out", run / "page.html", "--json")
+    (best,) = json.loads(text)["runs"][0]["best"]
+    assert best["path"].startswith(f"{bucket}/step-00000001.")
+
+
+def test_the_log_scale_spaces_decades_evenly_and_leaves_out_zero(run):
+    losses = [1000, 10, 0.1, 0]
+    lines = [
+        steps(n, n, loss=loss, debt=-1)[0] for n, loss in zip((10, 20, 30, 40), losses, strict=True)
+    ]
+    _, page = report(write(run, lines))
+    drawing = figure(page, "loss").partition('<svg class="log"')[2]
+    assert re.findall('class="y">(.*?)<', drawing) == ["0.1", "1", "10", "100", "1,000"]
+    assert re.findall('cy="(.*?)"', drawing) == ["14.0", "109.0", "204.0"]
+    assert "log scale" not in figure(page, "debt")
+
+
+DRIVER = """<iframe src="page.html" width=900 height=900></iframe><script>onload = () => {
+  const figure = frames[0].document.querySelector("figure"), seen = [];
+  for (const _ of [1, 2]) {
+    const svg = [...figure.querySelectorAll("svg")].find((each) => each.checkVisibility());
+    const clientX = svg.querySelectorAll("circle")[seen.length + 1].getBoundingClientRect().x;
+    svg.dispatchEvent(new PointerEvent("pointermove", {clientX}));
+    const tip = figure.querySelector("output");
+    seen.push(`${svg.classList}: ${tip.checkVisibility() && tip.textContent}`);
+    figure.querySelector("input").click();
+  }
+  document.body.textContent = seen.join("; ");
+}</script>"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser_the_pointer_shows_values_on_both_scales(run, tmp_path):
+    report(write(run, [steps(n, n, loss=100 / n**2)[0] for n in (10, 20, 40, 50)]))
+    (tmp_path / "driver.html").write_text(DRIVER)
+    flags = (
+        "headless no-sandbox allow-file-access-from-files disable-background-networking dump-dom"
+    )
+    browser = ["chromium", *(f"--{flag}" for flag in flags.split())]
+    browser += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
+    shown = subprocess.check_output([*browser, tmp_path / "driver.html"], text=True, timeout=120)
+    assert "linear: 0.25 at step 20; log: 0.0625 at step 40" in shown
+
+
 KEYS = "step steps seconds samples stall_seconds loss event after_step cause lost_seconds metrics"
+KEYS += " time down_seconds host ranks command"
 VALUES = (
     st.none()
     | st.floats(allow_nan=False, allow_infinity=False)
