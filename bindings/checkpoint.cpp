@@ -36,7 +36,8 @@ void bind_checkpoint(py::module_& module) {
                       std::shared_ptr<StopSignal> watcher, bool overlap, Count staging_bytes,
                       std::shared_ptr<Stateful> generators, bool distributed,
                       const std::optional<Path>& mirror, double mirror_timeout, bool skip_unchanged,
-                      std::shared_ptr<Meter> meter, std::optional<double> continuous_seconds) {
+                      std::shared_ptr<Meter> meter, std::optional<double> continuous_seconds,
+                      std::optional<std::vector<std::string>> mirror_files, bool resumes_in_place) {
             const CheckpointOptions options{
                 .every_steps = every_steps,
                 .every_seconds = every_seconds,
@@ -51,7 +52,9 @@ void bind_checkpoint(py::module_& module) {
                 .mirror_timeout = mirror_timeout,
                 .skip_unchanged = skip_unchanged,
                 .meter = std::move(meter),
-                .continuous_seconds = continuous_seconds};
+                .continuous_seconds = continuous_seconds,
+                .mirror_files = std::move(mirror_files),
+                .resumes_in_place = resumes_in_place};
             return run([&] { return make_threaded<CheckpointManager>(directory, state, options); });
           }))
       .def("restore",

@@ -138,6 +138,8 @@ class CheckpointManager:
         skip_unchanged: bool,
         meter: Meter | None,
         continuous_seconds: float | None,
+        mirror_files: list[str] | None,
+        resumes_in_place: bool,
         /,
     ) -> None: ...
     def restore(
@@ -272,6 +274,11 @@ def native_perceptron(
     /,
 ) -> Callable[[int], torch.Tensor]: ...
 
+class Ending(enum.Enum):
+    Finished = 0
+    Preempted = 1
+    Failed = 2
+
 class Meter:
     def __init__(
         self,
@@ -281,6 +288,8 @@ class Meter:
         progress: bool,
         rank: int,
         size: int,
+        tensorboard: bool,
+        writers: list[object],
         /,
     ) -> None: ...
     def record_tensor(self, name: str, value: torch.Tensor, /) -> None: ...

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from dlrt import _C
+from dlrt._accelerate import unwrapped
 from dlrt._checks import as_float, as_int
 from dlrt._graphs import calling_before_replays
 from dlrt._importing import open_source
@@ -78,6 +79,8 @@ class CheckpointManager:
         mirror: A directory or an `s3://bucket/prefix` that outlives the instance. Checkpoints are
             copied there in the background, and restored from there.
         mirror_timeout: For how many seconds `wait()` and `close()` retry a mirror that fails.
+        mirror_files: Whether the directory's other files, such as logs, are mirrored and come back
+            at a restore. It may also be a list of the files and folders to mirror.
         skip_unchanged: Whether tensors that do not change, such as frozen weights, are stored once.
         overlap: With "optimizer", training on a GPU continues while the state is copied to the
             host. With "none", it waits for the copy.
@@ -87,6 +90,9 @@ class CheckpointManager:
             default, the ranks find out.
         meter: A `Meter`, for which the manager counts steps and times saves.
     """
+
+    _resumes_in_place = False
+    """As in C++. The trainers' callbacks set it."""
 
     def __init__(
         self,
@@ -104,6 +110,7 @@ class CheckpointManager:
         watcher: SpotWatcher | None = None,
         mirror: str | os.PathLike[str] | None = None,
         mirror_timeout: float = 300,
+        mirror_files: bool | Iterable[str] = True,
         skip_unchanged: bool = True,
         overlap: Literal["optimizer", "none"] = "optimizer",
         staging_bytes: int | None = None,
@@ -118,6 +125,7 @@ class CheckpointManager:
             raise TypeError(f"watcher must be a dlrt.SpotWatcher(), not {watcher!r}")
         if not isinstance(meter, Meter | None):
             raise TypeError(f"meter must be a dlrt.Meter(directory), not {meter!r}")
+        state = unwrapped(state) if isinstance(state, Mapping) else state
         path, objects = location(directory), unmarked(state)
         place = None if mirror is None else location(mirror)
         identity = place or (path if "://" in path else Path(path).resolve())
@@ -144,6 +152,8 @@ class CheckpointManager:
             bool(skip_unchanged),
             None if meter is None else meter._native,
             as_float("continuous_seconds", continuous_seconds),
+            _mirrored_names(mirror_files),
+            self._resumes_in_place,
         )
 
         # What to undo on closing, last first. The watcher is held until the last save is durable.
@@ -294,6 +304,19 @@ class CheckpointManager:
         # Here, an error of its own is chained to the loop's. `_held` would drop that.
         with self._held:
             self._native.close(_is_normal_end(error))
+
+
+def _mirrored_names(choice: bool | Iterable[str]) -> list[str] | None:
+    if isinstance(choice, bool):
+        return None if choice else []
+    names = [Path(name) for name in ([choice] if isinstance(choice, str | Path) else choice)]
+    for name in names:
+        if len(name.parts) != 1 or name.name.startswith(".") or "*" in name.name:
+            raise ValueError(
+                "mirror_files takes the names of files and folders that are directly in the run's "
+                f"directory and are not hidden, which {str(name)!r} is not."
+            )
+    return [name.name for name in names]
 
 
 def _checked(rename: Callable[[str], str | None]) -> Callable[[str], str | None]:

@@ -80,7 +80,7 @@ def _pack(folder: Path, out: Path, shard_mib: int, skip: bool) -> int:
 def _drill(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from dlrt._drill import Options, drill
 
-    if not any("{dir}" in word for word in args.command):
+    if not any("{dir}" in word or (args.mirror and "{mirror}" in word) for word in args.command):
         parser.error("put {dir} in the command, where the script takes its checkpoint directory")
     if (args.lose_disk or args.mirror) and not any("{mirror}" in word for word in args.command):
         parser.error("put {mirror} in the command, where the script takes its mirror")

@@ -2,116 +2,111 @@
 
 import contextlib
 import functools
-import json
 import os
-import re
-import sys
-import traceback
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from dlrt._spot import Action, SpotWatcher
-from dlrt._trainers import shield_workers_of
+from dlrt._meter import Meter
+from dlrt._spot import SpotWatcher
+from dlrt._trainers.huggingface.model_files import ModelFiles
+from dlrt._trainers.huggingface.own_checkpoints import (
+    SavesOnNotice,
+    newest_folder,
+    unsupported_strategy,
+)
+from dlrt._trainers.huggingface.resuming import Resuming
+from dlrt._trainers.job import Job
+from dlrt._trainers.options import Options, local_directory
 
-__all__ = ["SpotCallback"]
+__all__ = ["ModelFiles", "SpotCallback"]
 
 
 class SpotCallback(TrainerCallback):
-    """A Trainer callback that saves and stops on a preemption notice, and resumes on restart.
+    """Makes a Trainer save in the background, and resume bit for bit after any interruption.
 
-    After a notice, it saves at a step that all ranks agree on, and raises `dlrt.Preempted`. Pass it
-    in `Trainer(callbacks=[...])`, not to `add_callback()`. `train()` then resumes from the newest
-    complete checkpoint in `output_dir`, which should outlive the instance.
+    The run's directory is the Trainer's `output_dir`. After a notice, the job saves and raises
+    `dlrt.Preempted`. `train()` resumes by itself when the script is run again.
 
     Args:
-        **watcher_options: Passed to `dlrt.SpotWatcher`.
+        mirror: A directory or an `s3://bucket/prefix` that outlives the instance. It gets the
+            checkpoints and the other files of `output_dir`.
+        meter: Whether to keep a log for `dlrt report`, or the `dlrt.Meter` to keep it with.
+        every_steps: Also saves at each multiple of this step.
+        **options: Those of `dlrt.SpotWatcher`, and those of `dlrt.CheckpointManager` for timed
+            saves, retention, the mirror, `skip_unchanged` and `staging_bytes`.
     """
 
-    def __init__(self, **watcher_options: Any) -> None:
-        self._options = watcher_options
-        self._watcher: SpotWatcher | None = None
-        self._action = Action.CONTINUE
+    def __init__(
+        self,
+        *,
+        mirror: str | os.PathLike[str] | None = None,
+        meter: Meter | bool = True,
+        every_steps: int | None = None,
+        **options: Any,
+    ) -> None:
+        self._options = Options(mirror, meter, every_steps, options)
+        self._trainer: Any = None
 
     def on_init_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        # No hook can choose the checkpoint, nor is any given the trainer, which is the caller.
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-        trainer = next(each for each in callers if isinstance(each, Trainer))
-        train, get_eval_dataloader = trainer.train, trainer.get_eval_dataloader
-        get_batch_samples = trainer.get_batch_samples
+        local_directory("output_dir", args.output_dir or ".")
 
-        @functools.wraps(train)
-        def resuming(resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
-            given = None if resume_from_checkpoint is True else resume_from_checkpoint
-            try:
-                return train(_newest(trainer.args) or given, *others, **options)
-            finally:
-                self._close()
-
-        def shielded(*others: Any, **options: Any) -> Any:
-            loader = get_eval_dataloader(*others, **options)
-            shield_workers_of(loader)
-            return loader
-
-        def unless_done(*others: Any, **options: Any) -> Any:
-            """The Trainer looks at `max_steps` only after a step, and so would overshoot."""
-            if trainer.state.global_step < trainer.state.max_steps:
-                return get_batch_samples(*others, **options)
-            trainer.control.should_training_stop = True
-            return [], None
-
-        vars(trainer).update(
-            train=resuming, get_eval_dataloader=shielded, get_batch_samples=unless_done
-        )
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, *_: Any, **others: Any
-    ) -> None:
-        if args.save_only_model:
-            raise ValueError("a run cannot resume with save_only_model=True. Turn it off.")
-        if state.global_step == 0 and not state.is_hyper_param_search and (newest := _newest(args)):
+    def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
+        if self._trainer is None and not state.is_hyper_param_search:
             raise RuntimeError(
-                f"training would restart from step 0 and overwrite {newest}. Pass SpotCallback in "
-                "Trainer(callbacks=[...]), or choose another output_dir."
+                "this trainer's train() does not call that of transformers.Trainer, so "
+                "SpotCallback could not resume it. Use a dlrt.CheckpointManager in its loop."
             )
-        shield_workers_of(others.get("train_dataloader"))
-        self._close()
-        self._watcher, self._action = SpotWatcher(**self._options), Action.CONTINUE
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        assert self._watcher is not None
-        self._action = self._watcher.check()
-        if state.global_step >= state.max_steps:  # Saved, so that a rerun finds nothing to do.
-            self._action = Action.SAVE
-        if self._action is not Action.CONTINUE:
-            control.should_save = True
-        if self._action is Action.STOP:
-            control.should_evaluate = False  # It would come before the save.
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if isinstance(self._trainer, Resuming):
+            self._trainer.dlrt_job.poll()
 
-    def on_save(self, *_: Any, **__: Any) -> None:
-        if self._action is not Action.CONTINUE:
-            os.sync()  # The Trainer syncs nothing, and the instance may be about to lose power.
-        if self._action is Action.STOP and self._watcher is not None:
-            self._watcher.exit()
+    @contextlib.contextmanager
+    def _taking_over(self, trainer: Any, given: Any) -> Iterator[str | None]:
+        """Gives the folder of the Trainer's to start from, if any."""
+        directory = local_directory("output_dir", trainer.args.output_dir or ".")
+        strategy, folder = unsupported_strategy(trainer), newest_folder(directory)
+        with Job(directory, self._options) as job:
+            has_checkpoint = not strategy and job.has_checkpoint()
+            if given is False and (has_checkpoint or folder):
+                raise ValueError(
+                    f"resume_from_checkpoint is False, but {directory} or its mirror already holds "
+                    "a run. Choose new locations to start afresh, or leave it out to resume."
+                )
+            if strategy:
+                self._options.refuse_without_manager(strategy)
+                if trainer.args.save_only_model or self._options.every_steps:
+                    raise ValueError(
+                        f"a run with {strategy} resumes from the Trainer's own checkpoints. Turn "
+                        "save_only_model off, and set save_steps in place of every_steps."
+                    )
+                trainer.dlrt_watcher = job.enter_context(SpotWatcher(**self._options.for_watcher))
+            trainer.dlrt_options, own_class = self._options, type(trainer)
+            mixin = SavesOnNotice if strategy else Resuming
+            trainer.__class__ = type(own_class.__name__, (mixin, own_class), {})
+            job.callback(setattr, trainer, "__class__", own_class)
+            self._trainer = trainer
+            job.callback(setattr, self, "_trainer", None)
+            yield None if has_checkpoint else folder or (None if isinstance(given, bool) else given)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._close()
 
-    def _close(self) -> None:
-        if self._watcher is not None:
-            self._watcher.close()
-        self._watcher = None
+def _with_spot_callback(train: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(train)
+    def wrapper(
+        self: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **options: Any
+    ) -> Any:
+        callbacks = self.callback_handler.callbacks
+        spot = next((each for each in callbacks if isinstance(each, SpotCallback)), None)
+        if spot is None or trial is not None:
+            return train(self, resume_from_checkpoint, trial, *args, **options)
+        with spot._taking_over(self, resume_from_checkpoint) as source:
+            return train(self, source, trial, *args, **options)
+
+    return wrapper
 
 
-def _newest(args: TrainingArguments) -> str | None:
-    """The Trainer writes trainer_state.json last, so a save that was cut short has none."""
-    paths = Path(args.output_dir or ".").glob("checkpoint-*")
-    numbered = [path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for path in sorted(numbered, key=lambda path: -int(path.name.partition("-")[2])):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            json.loads((path / "trainer_state.json").read_bytes())
-            return str(path)
-    return None
+# No callback is given its trainer, or has a say in where training starts. A Trainer that has no
+# SpotCallback is not affected.
+Trainer.train = _with_spot_callback(Trainer.train)  # type: ignore[method-assign]

@@ -61,6 +61,12 @@ struct CheckpointOptions {
   /// Also saves between the saves of `every_seconds`, as often as costs 1% of the time, but no more
   /// often than this many seconds. Each such checkpoint is deleted once there is a newer one.
   std::optional<double> continuous_seconds = 30;
+  /// The names of the other files and folders in the run's directory that the mirror gets, and that
+  /// a restore brings back. By default that is all but the hidden ones.
+  std::optional<std::vector<std::string>> mirror_files;
+  /// For a trainer that saves its own place in its loop, and goes on from there after a restore.
+  /// Every save is then a resume point, and what follows it is not noted.
+  bool resumes_in_place = false;
 };
 
 /// Gives the name to load a saved key under, or nothing to leave it out.

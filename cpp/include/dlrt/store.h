@@ -96,7 +96,8 @@ class Store {
   virtual MemoryTransfers* memory_transfers() { return nullptr; }
   /// Called as a job starts. Throws `Unwritable` if the upload of a large file would be refused.
   virtual void check_writable(const std::stop_token& /*stop*/) {}
-  /// Frees what killed uploads have left, of the keys that `is_own` accepts. None is under way.
+  /// Frees what killed uploads have left, of the keys that `is_own` accepts. None of those keys is
+  /// being uploaded.
   virtual void abort_uploads(const std::function<bool(const std::string& key)>& /*is_own*/,
                              const std::stop_token& /*stop*/) {}
 

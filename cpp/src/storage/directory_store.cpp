@@ -25,16 +25,7 @@ class DirectoryStore final : public Store {
   Objects list(const std::stop_token& /*stop*/) override {
     refuse_broken_link(*disk_, root_);  // Or else a missing root is a new run's.
     Objects objects;
-    const auto add = [&](const std::string& key) {
-      if (const auto status = disk_->status(root_ / key)) objects[key] = *status;
-    };
-    for (const DirectoryEntry& entry : disk_->list(root_)) {
-      add(entry.name);
-      if (!lists_folder_(entry.name) || objects.contains(entry.name)) continue;
-      for (const DirectoryEntry& file : disk_->list(root_ / entry.name)) {
-        add(entry.name + "/" + file.name);
-      }
-    }
+    add_files("", objects);
     return objects;
   }
 
@@ -102,6 +93,17 @@ class DirectoryStore final : public Store {
   }
 
  private:
+  void add_files(const std::string& folder, Objects& objects) const {
+    for (const DirectoryEntry& entry : disk_->list(folder.empty() ? root_ : root_ / folder)) {
+      const std::string key = Path(folder) / entry.name;
+      if (const auto status = disk_->status(root_ / key)) {
+        objects[key] = *status;
+      } else if ((folder.empty() || !entry.is_link) && lists_folder_(key)) {
+        add_files(key, objects);
+      }
+    }
+  }
+
   /// Several blocks at once, as a network file system needs.
   std::unique_ptr<File> copy(const Path& from, const Path& to, const std::stop_token& stop) const {
     const auto source = disk_->open(from, Access::Direct);

@@ -47,6 +47,7 @@ class Bucket:
         self._warn = warn
         self._connected: tuple[Connection, Transfers] | None = None
         self._may_delete_versions = True
+        self._written: set[str] = set()
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[tuple[Any, Transfers]]:
@@ -94,6 +95,7 @@ class Bucket:
         with self._using() as (_, transfers):
             started = ((key, transfers.upload(key, content)) for key, content in contents.items())
             run_all(started, cancelled, require_done)
+        self._written.update(contents)
 
     def download(
         self,
@@ -156,8 +158,10 @@ class Bucket:
         return True
 
     def delete(self, keys: Iterable[str], prefix: str) -> None:
-        """In a versioned bucket, it deletes their versions too. All are under `prefix`."""
+        """In a versioned bucket, it deletes their versions too, and those that `upload` has
+        replaced, as it does a log's at every save. All are under `prefix`."""
         objects = [{"Key": key} for key in keys]
+        self._written.difference_update(each["Key"] for each in objects)
         with self._using() as (client, _):
             marked = {
                 each["Key"] for each in self._delete(client, objects) if each.get("DeleteMarker")
@@ -173,7 +177,11 @@ class Bucket:
                     doomed = [
                         {"Key": each["Key"], "VersionId": each["VersionId"]}
                         for each in found
-                        if each["Key"] in marked and not (kind == "Versions" and each["IsLatest"])
+                        if (each["Key"] in marked and kind == "DeleteMarkers")
+                        or (
+                            not each["IsLatest"]
+                            and (each["Key"] in marked or each["Key"] in self._written)
+                        )
                     ]
                     self._delete(client, doomed)
         except S3Error as error:

@@ -1,6 +1,7 @@
 """A bucket's credentials, region and endpoint, found as the AWS CLI finds them."""
 
 import os
+from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -9,6 +10,8 @@ import botocore.exceptions
 import botocore.httpsession
 import botocore.session
 import botocore.utils
+
+from _dlrt_tools.s3.errors import S3Error
 
 _CONNECT_SECONDS = 5
 _SILENT_SECONDS = 20
@@ -54,6 +57,8 @@ class Connection:
             or os.environ.get("REQUESTS_CA_BUNDLE")
             or botocore.httpsession.get_cert_path(True)
         )
+        if not Path(self.ca_bundle).exists():
+            raise S3Error(f"{self.ca_bundle} does not exist. Check AWS_CA_BUNDLE.", is_lasting=True)
         self.is_directory_bucket = bucket.endswith("--x-s3")
         self.region: str = (
             os.environ.get("AWS_REGION")

@@ -29,6 +29,7 @@ _PASSING = {
     "RequestTimeTooSkewed": "Set this machine's clock.",
     "SlowDown": "S3 is throttling requests to this prefix.",
 }
+_CERTIFICATE = "If the server has a private certificate, set AWS_CA_BUNDLE to its authority's file."
 _NETWORK = "Check the network, the region and AWS_ENDPOINT_URL."
 
 
@@ -75,6 +76,8 @@ def explained() -> Iterator[None]:
         ) from None
     except (botocore.exceptions.ProfileNotFound, botocore.exceptions.ParamValidationError) as error:
         raise S3Error(f"{error}.", is_lasting=True) from None
+    except botocore.exceptions.SSLError as error:
+        raise S3Error(f"{str(error).rstrip('.')}. {_CERTIFICATE}") from None
     except (botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError) as error:
         raise S3Error(f"{str(error).rstrip('.')}. {_NETWORK}") from None
     except botocore.exceptions.BotoCoreError as error:

@@ -57,8 +57,8 @@ class _Drill:
     def __init__(self, script: Script, lose_disk: bool) -> None:
         self.script = script
         self.lose_disk = lose_disk
-        self.torch_file: Path | None = None
-        """For a script with no CheckpointManager, the file that holds its final state."""
+        self.files: list[Path] = []
+        """For a script with no CheckpointManager, those that hold its final state."""
 
     def run(self, kills: int, notices: int, seed: int) -> None:
         straight = self._run_straight("uninterrupted")
@@ -81,8 +81,8 @@ class _Drill:
             unrepeatable = _C.differences(expected, self._result("straight-again"))
             raise report.difference(differences, unrepeatable)
         report.check_landed(interruptions, lives)
-        count = final_state.count_tensors(expected)
-        print(f"\nPASSED: the final states are identical, bit for bit ({count} tensors).")
+        compared = final_state.describe(expected, are_files=bool(self.files))
+        print(f"\nPASSED: the final states are identical, bit for bit. Compared: {compared}.")
 
     def _run_straight(self, title: str) -> Life:
         with _bar(title, None) as bar:
@@ -115,10 +115,12 @@ class _Drill:
 
     def _first_result(self, straight: Life) -> Any:
         if straight.first_step is None:
-            self.torch_file = final_state.last_torch_file(self.script.directory)
+            self.files = final_state.last_weights_files(self.script.directory)
         state = self._result("straight")
         place = "{dir}" if self.script.mirror is None else "{mirror}"
-        report.check_final(straight, state, place, is_torch_file=self.torch_file is not None)
+        report.check_final(straight, state, place, are_files=bool(self.files))
+        if not self.files and not final_state.has_model(state):
+            raise report.no_model(final_state.describe(state, are_files=False))
         return state
 
     def _result(self, name: str) -> Any:
@@ -134,10 +136,10 @@ class _Drill:
                 delete_scratch(mirror)
             elif Path(mirror).exists():
                 Path(mirror).rename(copy)
-            if self.torch_file is None:
+            if not self.files:
                 return final_state.newest_checkpoints(copy)
-        if self.torch_file is not None:
-            return final_state.torch_file(directory / self.torch_file)
+        if self.files:
+            return {str(file): final_state.weights_file(directory / file) for file in self.files}
         return final_state.newest_checkpoints(directory)
 
 

@@ -133,6 +133,7 @@ class Script:
         environment = os.environ | {
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.server.endpoint,
             "DLRT_DRILL_PAGE": str(self.work / "page"),
+            "DLRT_LOCAL_DIR": str(self.directory),
             "PYTHONUNBUFFERED": "1",
         }
         environment.pop("AWS_EC2_METADATA_DISABLED", None)

@@ -16,7 +16,8 @@ _UNREPEATABLE_CAUSES = """The usual causes:
 _RESUME_CAUSES = """The usual causes:
   - Something that changes is missing from the state: the scheduler, the loader, amp, an average
     of the weights, a counter, or a generator of the script's own.
-  - The data comes from torch's DataLoader, which cannot resume inside an epoch.
+  - The data comes from torch's DataLoader, which cannot resume inside an epoch. Wrap it in
+    dlrt.DataLoader.from_torch, and put that in the state.
   - The loop starts from 0, and not from loader.epoch or the step that restore() returned.
   - A batch is fetched ahead, before checkpoints.step(), so a resume skips it or draws another.
     Fetch each batch at the start of its own step; dlrt's loader prefetches by itself.
@@ -40,22 +41,31 @@ def crash(where: str, life: Life) -> Failure:
     return Failure(f"the script ended with code {life.code} {where}:\n{life.output(20)}")
 
 
-def check_final(straight: Life, state: Any, place: str, *, is_torch_file: bool) -> None:
+def check_final(straight: Life, state: Any, place: str, *, are_files: bool) -> None:
     """Refuses a straight run that leaves no final state to compare with."""
     if straight.last_step == 0:
         raise Failure(
             "the script did not report any steps, so there is nothing to interrupt. It must call "
             "CheckpointManager.step() or SpotWatcher.check() once per step."
         )
-    if is_torch_file:
+    if are_files:
         return
     if not state:
-        raise Failure(f"the script saved nothing in {place}. Make it save its checkpoints there.")
+        raise Failure(
+            f"the script saved no weights in {place}. Make it save its checkpoints there."
+        )
     if (saved := max(run["step"] for run in state.values())) < straight.last_step:
         raise Failure(
             f"the script ran {straight.last_step} steps, but its last checkpoint is of step "
             f"{saved}. Train inside `with checkpoints:`, which saves the final state."
         )
+
+
+def no_model(compared: str) -> Failure:
+    return Failure(
+        f"the last checkpoint holds no model's weights, only {compared}, so a comparison would "
+        "prove nothing. Put the model in the state."
+    )
 
 
 def check_drillable(straight: Life, kills: int, notices: int) -> None:

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, default_collate, default_convert
 from dlrt import _C
 from dlrt._checks import as_float, as_int
 from dlrt._loader.default_seed import default_seed
+from dlrt._loader.foreign import arguments_for
 from dlrt._loader.pipeline import Pipeline, Plan
 from dlrt._loader.plans import OwnOrder, SamplerOrder
 from dlrt._loader.protocols import WorkerConfig
@@ -172,6 +173,22 @@ class DataLoader(Native):
             config, plan, source, multiprocessing_context, timeout, bool(persistent_workers)
         )
         self._native = self._reader.progress
+
+    @staticmethod
+    def from_torch(loader: Iterable[Any], **options: Any) -> "DataLoader":
+        """Returns a loader that gives the batches of another, and resumes exactly.
+
+        Args:
+            loader: torch's `DataLoader`, whose dataset, sampler and options are taken over. Any
+                other iterable of batches is read as it is, and again from the start of the epoch
+                at a resume. A `dlrt.DataLoader` is returned as it is.
+            **options: Arguments of `dlrt.DataLoader` to add or replace, such as `device`.
+        """
+        if isinstance(loader, DataLoader) and not options:
+            return loader
+        if not isinstance(loader, Iterable) or isinstance(loader, DataLoader):
+            raise TypeError(f"from_torch needs torch's DataLoader, not a {type(loader).__name__}")
+        return DataLoader(**arguments_for(loader) | options)
 
     def __iter__(self) -> Iterator[Any]:
         """After an unfinished iteration, begins the next epoch; after a restore, goes on."""

@@ -134,6 +134,15 @@ class SamplerOrder:
                 parts[str(depth)] = ObjectAdapter("sampler", sampler)
         return parts
 
+    def _empty_slots(self) -> dict[str, tuple[Any, str]]:
+        """Attributes in which a sampler may yet put a generator, as Accelerate's does."""
+        return {
+            f"{depth}.{name}": (sampler, name)
+            for depth, sampler in enumerate(nested_samplers(self._sampler, []))
+            for name, value in getattr(sampler, "__dict__", {}).items()
+            if value is None
+        }
+
     def _read(self) -> dict[str, Any]:
         state = {"memory": self._memory.read()}
         for name, part in self._parts().items():
@@ -145,6 +154,9 @@ class SamplerOrder:
     def _write(self, saved: dict[str, Any], with_memory: bool = True) -> None:
         if with_memory and "memory" in saved:
             self._memory.write(saved["memory"])
+        for name, slot in self._empty_slots().items():
+            if name in saved:
+                setattr(*slot, generators.in_state(tree.decode(tree.copied(saved[name]))))
         for name, part in self._parts().items():
             if name in saved:
                 part.set(tree.copied(saved[name]))
@@ -162,7 +174,7 @@ class SamplerOrder:
                 self._write(self._mark.at_start)
 
     def _mismatches(self, saved: Any, inside: bool) -> list[str]:
-        known = {"memory", *self._parts()}
+        known = {"memory", *self._parts(), *self._empty_slots()}
         if inside and ("sampler" not in saved or saved["sampler"].keys() - known):
             return [
                 (

@@ -28,18 +28,18 @@ def place(
     group_rank, group_size = rank_and_size()
     samplers = nested_samplers(sampler, [])
     # Sharding what has split itself would drop most of the data in silence.
-    may_split = isinstance(dataset, IterableDataset) or any(map(_shards_itself, samplers))
+    may_split = isinstance(dataset, IterableDataset) or any(map(shards_itself, samplers))
     is_on_every_rank = size != 1
     if size is None:
         size = 1 if may_split and not has_global_batch else group_size
-    is_distributed = any(isinstance(s, DistributedSampler) and _shards_itself(s) for s in samplers)
+    is_distributed = any(isinstance(s, DistributedSampler) and shards_itself(s) for s in samplers)
     if is_distributed and size != 1:
         raise ValueError(
             "a DistributedSampler and world_size would each shard the data, so use only one of "
             "them. Passing global_batch_size also turns on sharding by world_size."
         )
     job_rank = group_rank if rank is None else 0
-    if (sharding := next(filter(_shards_itself, samplers), None)) is not None:
+    if (sharding := next(filter(shards_itself, samplers), None)) is not None:
         # Ranks that the sampler gives the same samples, as under tensor parallelism, draw alike.
         job_rank = own if isinstance(own := getattr(sharding, "rank", None), int) else job_rank
     is_alike = rank is not None and group_size > 1
@@ -90,6 +90,6 @@ def check_split(dataset: Any, opener: Opener | None) -> None:
         )
 
 
-def _shards_itself(sampler: object) -> bool:
+def shards_itself(sampler: object) -> bool:
     counts = (getattr(sampler, name, 1) for name in ("num_replicas", "world_size", "num_processes"))
     return any(isinstance(count, int) and count > 1 for count in counts)

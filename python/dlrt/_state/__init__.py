@@ -90,7 +90,7 @@ def _is_native(value: object) -> bool:
 
 def _refuse(name: str, value: Any) -> NoReturn:
     if isinstance(value, torch.utils.data.DataLoader):
-        advice = "It has no position to save: leave it out, or use dlrt.DataLoader."
+        advice = "It has no position to save: leave it out, or use dlrt.DataLoader.from_torch."
     elif classes.has_fields(value) and not classes.is_data(type(value)):
         advice = "Put its values in a dict, or give it state_dict() and load_state_dict()."
     else:

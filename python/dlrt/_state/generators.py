@@ -56,6 +56,13 @@ def made(kind: str, state: Any) -> Any:
     return generator
 
 
+def in_state(state: Any) -> Any:
+    """A new generator on the CPU, of whichever kind has such states."""
+    if isinstance(state, dict):
+        return made("RandomState" if "has_gauss" in state else "Generator", state)
+    return made("cpu" if isinstance(state, torch.Tensor) else "Random", state)
+
+
 def get_ambient() -> dict[str, Any]:
     """Of the generators behind `numpy.random.*` and `random.*`."""
     return {"numpy": get_state(np.random.mtrand._rand), "python": get_state(random)}

@@ -13,6 +13,7 @@ from _dlrt_tools.arguments import Commands
 from dlrt._retention import Best
 from dlrt._storage import views
 from dlrt._storage.export import export
+from dlrt._storage.huggingface import export_huggingface
 from dlrt._storage.stage import stage
 from dlrt._storage.views import Result
 
@@ -62,12 +63,15 @@ def add_commands(commands: Commands) -> None:
 
     exporting = add(
         "export",
-        "write a checkpoint as one file that loads without dlrt",
-        lambda args: export(args.place, args.out, args.step, args.only, args.force),
+        "write a checkpoint as a file or a folder that loads without dlrt",
+        _export,
     )
     exporting.add_argument("place", metavar="DIR", help=_PLACE)
     exporting.add_argument(
-        "out", metavar="OUT", help="a .safetensors or .pt file, local or at s3://…"
+        "out", metavar="OUT", help="a .safetensors or .pt file, or a folder; local or at s3://…"
+    )
+    exporting.add_argument(
+        "--format", choices=["huggingface"], help="write a folder for from_pretrained"
     )
     exporting.add_argument("--force", action="store_true", help="replace OUT")
     choice = exporting.add_mutually_exclusive_group()
@@ -91,6 +95,14 @@ def add_commands(commands: Commands) -> None:
     )
     staging.add_argument("url", metavar="s3://…", help="a prefix, or one object")
     staging.add_argument("folder", type=Path, metavar="DIR")
+
+
+def _export(args: argparse.Namespace) -> Result:
+    if args.format is None:
+        return export(args.place, args.out, args.step, args.only, args.force)
+    if args.only:
+        raise ValueError("--format huggingface exports the whole model. Leave out --only.")
+    return export_huggingface(args.place, args.out, args.step, args.force)
 
 
 def _lowest(metric: str) -> Best:

@@ -2,6 +2,7 @@ import json
 import time
 
 import pytest
+import torch
 
 import dlrt
 from helpers import assert_same, seed_everything, small_state, snapshot, train
@@ -74,3 +75,28 @@ def test_a_rule_sees_no_continuous_save_and_an_evaluated_one_stays(run):
                 until_a_continuous_save(checkpoints, state, run)
             saved.record(loss=0.5)
     assert dlrt.CheckpointManager(run, state, keep_best=dlrt.Best("loss")).restore("best") == step
+
+
+def test_continuous_saves_do_not_pile_up_while_a_buffer_is_infinite(run):
+    state = small_state()
+    state["model"].register_buffer("best", torch.tensor(float("inf")))
+    with (
+        pytest.warns(UserWarning, match="NaN or infinity"),
+        dlrt.CheckpointManager(run, state, continuous_seconds=1e-3) as checkpoints,
+    ):
+        for _ in range(5):
+            until_a_continuous_save(checkpoints, state, run)
+        assert len(on_disk(run)) <= 2
+
+
+def test_evaluated_continuous_saves_push_out_no_regular_one(run):
+    state = small_state()
+    with dlrt.CheckpointManager(run, state, continuous_seconds=1e-3, keep_last=2) as checkpoints:
+        checkpoints.save(1)
+        for _ in range(5):
+            until_a_continuous_save(checkpoints, state, run)
+            evaluator = dlrt.CheckpointManager(run, small_state())
+            evaluator.restore()
+            with evaluator.evaluating():
+                pass
+        assert 1 in on_disk(run) and len(on_disk(run)) <= 4

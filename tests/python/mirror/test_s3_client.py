@@ -1,5 +1,6 @@
 """The S3 client against slow, silent and failing servers, and its process against the trainer's."""
 
+import json
 import os
 import random
 import shutil
@@ -160,16 +161,23 @@ def test_pruning_frees_a_versioned_bucket_or_says_why_not(may_delete, run, link)
     client.put_bucket_versioning(Bucket=name, VersioningConfiguration={"Status": "Enabled"})
     if not may_delete:
         link.script = lambda head: s3.refusal(403, "AccessDenied") if "versions" in head else None
-    state = small_state()
+    state, meter = small_state(), dlrt.Meter(run, every_steps=1, progress=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         with dlrt.CheckpointManager(
-            run, state, mirror=f"s3://{name}/a", keep_last=1
+            run, state, mirror=f"s3://{name}/a", keep_last=1, meter=meter
         ) as checkpoints:
-            train_and_save(checkpoints, state, 3)
+            for _ in range(8):
+                train_and_save(checkpoints, state, 1)
+                checkpoints.wait()
     link.mend()
     stored = [each["Key"] for each in client.list_object_versions(Bucket=name)["Versions"]]
-    assert sum(key.endswith("model.safetensors") for key in stored) == (1 if may_delete else 3)
+    assert sum(key.endswith("model.safetensors") for key in stored) == (1 if may_delete else 8)
+    assert (stored.count("a/meter.jsonl") < 5) == may_delete
+    assert (
+        json.loads(command("report", f"s3://{name}/a", "--json")[1])["runs"][0]["status"]
+        == "finished"
+    )
     assert sum("keeps versions" in str(each.message) for each in caught) == (0 if may_delete else 1)
 
 

@@ -50,8 +50,44 @@ def test_tensors_pass_the_disk_by_and_come_once(saved, link, tmp_path):
         assert tensor_files(tmp_path / "new") == []
         checkpoints.step()
     assert BYTES < link.received - before < 1.1 * BYTES
-    with pytest.raises(dlrt.CheckpointError, match="Read it from the run's mirror"):
-        dlrt.load(tmp_path / "new", step=1)
+    assert torch.equal(dlrt.load(tmp_path / "new", step=1)["w"]["x"], counting())
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_local_directory_gives_a_best_checkpoint_that_only_the_mirror_has(
+    trains, run, bucket, tmp_path
+):
+    options = dict(mirror=bucket, keep_last=1, keep_best=dlrt.Best("loss"))
+    state = dict(w=torch.zeros(1))
+    for folder, steps in ((run, (1, 2)), (tmp_path / "new", (3, 4) if trains else ())):
+        with dlrt.CheckpointManager(folder, state, **options) as checkpoints:
+            checkpoints.restore()
+            for step in steps:
+                state["w"] += 1
+                checkpoints.save(step).record(loss=step)
+    assert dlrt.load(tmp_path / "new", dlrt.Best("loss"))["w"].item() == 1
+    assert "loss=1" in command("ls", tmp_path / "new")[1]
+
+
+def test_a_callback_that_is_run_again_finds_its_checkpoint_on_the_disk(run, bucket, tmp_path):
+    def die(saved):
+        raise InterruptedError
+
+    def read(saved):
+        saved.wait()
+        found.extend(saved.path.glob("*.safetensors"))
+
+    with (
+        pytest.raises(InterruptedError),
+        dlrt.CheckpointManager(run, dict(w=dict(x=counting())), mirror=bucket) as first,
+    ):
+        first.every(1, die)
+        first.step()
+    found, (checkpoints, _) = [], on_new_disk(tmp_path, bucket)
+    with checkpoints:
+        checkpoints.every(1, read)
+        checkpoints.restore()
+        assert "state.safetensors" in [path.name for path in found]
 
 
 @pytest.mark.parametrize("end", ["wait", "close"])
@@ -73,8 +109,8 @@ def test_a_restored_checkpoint_that_stays_the_best_is_ranked_in_both_places(save
         assert restored.path.name.startswith("step-00000001.1.")
         state["x"] += 1
         checkpoints.save(2).record(loss=2)
-    for place in (saved, tmp_path / "new"):
-        assert torch.equal(dlrt.load(place, step=1)["w"]["x"], counting())
+    assert torch.equal(dlrt.load(saved, step=1)["w"]["x"], counting())
+    assert not list(tmp_path.glob("new/*/.partial"))
     assert any(key.startswith("step-00000001") and "metrics" in key for key in s3.keys(saved))
 
 
@@ -167,3 +203,26 @@ def test_the_first_save_after_a_restore_is_uploaded_from_memory(saved, link, tmp
         spoiled += [os.truncate(file, 0) for file in save.path.glob("*.safetensors")]
     assert command("verify", saved)[0] == 0
     assert torch.equal(dlrt.load(saved)["w"]["x"], counting() + 1)
+
+
+def test_a_reader_that_a_live_run_overtakes_takes_a_regular_checkpoint(run, bucket, link):
+    state, reads = dict(w=dict(x=torch.zeros(9))), []
+
+    def save_continuously():
+        before = checkpoints.steps()
+        while checkpoints.steps() == before:
+            state["w"]["x"] += 1
+            checkpoints.step()
+            checkpoints.wait()
+
+    def overtake(head):
+        if head.startswith("GET") and "state.safetensors" in head:
+            reads.append(head)
+            save_continuously()
+            save_continuously()
+
+    with dlrt.CheckpointManager(run, state, mirror=bucket, continuous_seconds=1e-3) as checkpoints:
+        checkpoints.save(1)
+        save_continuously()
+        link.script = lambda head: overtake(head) if len(reads) < 4 else None
+        assert not dlrt.load(bucket, only="w")["w"]["x"].any()

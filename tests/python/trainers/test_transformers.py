@@ -1,55 +1,338 @@
+import json
 import multiprocessing
 import os
+import random
+import shutil
 import signal
+import warnings
 
 import pytest
 import torch
 
 import dlrt
-from helpers import assert_same, eventually
+from helpers import assert_same, command, eventually
+from launching import on_ranks
 from loading import shared_data
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
-def trainer_for(run, model, samples, happenings, callback=(), **options):
-    """Its `taken` lists the steps that it takes."""
+class Tiny(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(
+            torch.nn.Linear(2, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
+        )
+
+    def forward(self, x, labels):
+        return {"loss": (self.net(x).squeeze(1) - labels).square().mean()}
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return dict(x=torch.randn(2) + random.random(), labels=float(index % 3))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in range(10))
+
+
+def trainer_for(run, happenings=(), spot=(), model=None, data=None, callbacks=(), **options):
+    """Its `taken` lists the steps that it takes. Each happening comes once."""
     import transformers
 
     from dlrt.transformers import SpotCallback
 
-    spot, taken = SpotCallback(**dict(callback)), []
+    transformers.set_seed(0)
+    happenings = happenings or {}
+
+    def happen(when):
+        happenings.pop(when, lambda _: None)(trainer)
 
     class Script(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
-            taken.append(state.global_step + 1)
-            happenings.get(taken[-1], lambda _: None)(spot._watcher)
+            trainer.taken.append(state.global_step + 1)
+            happen(trainer.taken[-1])
 
+        def on_prediction_step(self, args, state, control, **_):
+            trainer.predicted += 1
+            happen(f"evaluating {state.global_step}")
+
+    options = dict(max_steps=6, learning_rate=0.05, report_to=[], logging_steps=2) | options
     arguments = transformers.TrainingArguments(
         run,
-        per_device_train_batch_size=2,
+        per_device_train_batch_size=options.pop("batch_size", 2),
+        per_device_eval_batch_size=1,
         use_cpu=True,
         disable_tqdm=True,
-        report_to=[],
-        learning_rate=1e-3,
         **options,
     )
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=samples, callbacks=[spot, Script()]
+        model or Tiny(),
+        arguments,
+        train_dataset=data or Noisy(),
+        eval_dataset=[Noisy()[index] for index in range(4)],
+        callbacks=[Script(), *([] if spot is None else [SpotCallback(**dict(spot))]), *callbacks],
     )
-    trainer.taken = taken
+    trainer.taken, trainer.predicted = [], 0
     return trainer
 
 
-def stopped(trainer):
+def notice(trainer):
+    os.kill(os.getpid(), signal.SIGTERM)
+    watcher = getattr(trainer, "dlrt_watcher", None) or trainer.dlrt_job.watcher
+    eventually(lambda: watcher.notice)
+
+
+def crash(_):
+    raise InterruptedError
+
+
+def stopped(trainer, **options):
     with pytest.raises(dlrt.Preempted):
-        trainer.train()
-    return trainer.taken
+        trainer.train(**options)
+    return trainer
 
 
-def test_lora_on_distilgpt2_survives_a_notice_and_a_sigterm_and_ends_on_the_same_bits(
-    tmp_path, server
-):
+def until_finished(make):
+    """The last trainer, with the steps of all."""
+    taken = []
+    while True:
+        trainer = make()
+        try:
+            trainer.result = trainer.train()
+        except (dlrt.Preempted, InterruptedError):
+            taken += trainer.taken
+        else:
+            trainer.taken = taken + trainer.taken
+            return trainer
+
+
+def outcome(trainer):
+    kept = ("step", "epoch", "loss", "eval_loss", "learning_rate", "grad_norm", "train_loss")
+    history = [{k: logs[k] for k in kept if k in logs} for logs in trainer.state.log_history]
+    return trainer.model.state_dict(), history, trainer.state.best_global_step
+
+
+BEST = dict(load_best_model_at_end=True, save_total_limit=1)
+SETTINGS = {
+    "accumulation": dict(gradient_accumulation_steps=2, max_steps=-1, num_train_epochs=2),
+    "workers": dict(dataloader_num_workers=1, dataloader_persistent_workers=True, max_steps=7),
+    "stream": dict(data=Stream(), max_steps=7, eval_strategy="epoch"),
+    "by epoch": dict(eval_strategy="epoch", save_strategy="epoch", max_steps=12, **BEST),
+    "plateau": dict(
+        eval_strategy="steps",
+        eval_steps=1,
+        save_steps=1,
+        eval_on_start=True,
+        lr_scheduler_type="reduce_lr_on_plateau",
+        lr_scheduler_kwargs=dict(patience=0),
+        **BEST,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_stop_at_every_step_and_evaluation_on_a_new_disk_changes_nothing(name, tmp_path):
+    straight = until_finished(lambda: trainer_for(tmp_path / "straight", **SETTINGS[name]))
+    happenings = dict.fromkeys(straight.taken, notice)
+    happenings |= {f"evaluating {step}": (notice, crash)[step % 2] for step in straight.taken}
+    disks = (tmp_path / f"disk-{number}" for number in range(99))
+    spot = dict(mirror=tmp_path / "mirror")
+    resumed = until_finished(lambda: trainer_for(next(disks), happenings, spot, **SETTINGS[name]))
+    assert resumed.taken == straight.taken
+    assert_same(outcome(resumed), outcome(straight))
+    if straight.args.load_best_model_at_end:
+        folders = [path.name for path in (tmp_path / "mirror/dlrt-files").glob("*/model.*")]
+        assert folders == ["model.safetensors"]
+
+
+def test_early_stopping_keeps_its_patience_and_a_finished_run_takes_no_step(tmp_path):
+    import transformers
+
+    def make(run, happenings=()):
+        stopping = [transformers.EarlyStoppingCallback(3)]
+        options = dict(eval_strategy="steps", eval_steps=1, save_steps=1, max_steps=99, **BEST)
+        return trainer_for(tmp_path / run, happenings, callbacks=stopping, **options)
+
+    straight = until_finished(lambda: make("a"))
+    happenings = {straight.taken[-2]: notice}
+    resumed = until_finished(lambda: make("b", happenings))
+    assert resumed.taken == straight.taken and len(straight.taken) < 99
+    again = until_finished(lambda: make("b"))
+    assert (again.taken, again.predicted) == ([], 0)
+    assert_same(again.model.state_dict(), straight.model.state_dict())
+
+
+@pytest.mark.parametrize("first", [3, 5])
+def test_a_finished_run_goes_on_when_it_is_given_more_steps(first, tmp_path):
+    def train(run, steps):
+        options = dict(max_steps=steps, lr_scheduler_type="constant")
+        return until_finished(lambda: trainer_for(tmp_path / run, **options))
+
+    train("a", first)
+    longer = train("a", 8)
+    assert longer.taken == [*range(first + 1, 9)]
+    assert_same(longer.model.state_dict(), train("b", 8).model.state_dict())
+
+
+def test_a_notice_ends_a_long_evaluation(run):
+    trainer = trainer_for(run, {"evaluating 2": notice}, eval_strategy="steps", eval_steps=2)
+    assert stopped(trainer).predicted == 1
+    assert "eval_loss" not in command("ls", run)[1]
+    trainer_for(run, eval_strategy="steps", eval_steps=2).train()
+    assert "eval_loss" in command("ls", run)[1]
+
+
+def test_a_crash_goes_back_to_dlrts_checkpoint_and_not_to_the_trainers(tmp_path):
+    happenings = {3: crash, 6: crash}
+    options = dict(spot=dict(every_steps=4), save_steps=1)
+    resumed = until_finished(lambda: trainer_for(tmp_path / "a", happenings, **options))
+    assert resumed.taken == [1, 2, 3, 1, 2, 3, 4, 5, 6, 5, 6]
+    assert_same(outcome(resumed), outcome(until_finished(lambda: trainer_for(tmp_path / "b"))))
+
+
+def seeing(seen):
+    class Seen(Noisy):
+        def __getitem__(self, index):
+            return dict(x=torch.ones(2), labels=float(index))
+
+    class Model(Tiny):
+        def forward(self, x, labels):
+            seen.extend(labels.int().tolist())
+            return super().forward(x, labels)
+
+    return dict(model=Model(), data=Seen())
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_run_goes_on_from_a_folder_of_the_trainers(is_named, tmp_path):
+    seen, run = [], tmp_path / ("new" if is_named else "old")
+    with pytest.raises(InterruptedError):
+        trainer_for(
+            tmp_path / "old", {8: crash}, None, save_steps=7, max_steps=10, **seeing(seen)
+        ).train()
+    (tmp_path / "old/checkpoint-8").mkdir()  # A save that was cut short.
+    source = dict(resume_from_checkpoint=str(tmp_path / "old/checkpoint-7") if is_named else True)
+    assert stopped(trainer_for(run, {8: notice}, max_steps=10, **seeing(seen)), **source).taken == [
+        8
+    ]
+    shutil.rmtree(tmp_path / "old/checkpoint-7")
+    assert trainer_for(run, max_steps=10, **seeing(seen)).train(**source).global_step == 10
+    assert sorted(seen[10:]) == [*range(10)]
+
+
+def test_the_batch_size_may_change_in_the_middle_of_an_epoch(run):
+    stopped(trainer_for(run, {2: notice}))
+    assert until_finished(lambda: trainer_for(run, batch_size=3)).taken == [3, 4, 5, 6]
+
+
+def test_tensorboard_gets_one_curve_with_no_step_twice(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    happenings = {2: notice, 6: crash}
+    options = dict(report_to=["tensorboard"], logging_steps=1)
+    trainer = until_finished(lambda: trainer_for(run, happenings, **options))
+    (folder,) = (run / "runs").iterdir()
+    curve = [
+        (each.step, each.value)
+        for each in EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+    ]
+    logged = [(logs["step"], logs["loss"]) for logs in trainer.state.log_history[:-1]]
+    assert curve == [(step, pytest.approx(loss)) for step, loss in logged] and len(curve) == 6
+    assert json.loads(command("report", run, "--json")[1])["runs"][0]["recorded"]["loss"]
+
+
+def test_what_could_not_resume_is_refused(run):
+    from dlrt.transformers import SpotCallback
+
+    with pytest.raises(TypeError, match=r"no option miror\. Did you mean mirror"):
+        SpotCallback(miror="s3://a/b")
+    with pytest.raises(ValueError, match=r"output_dir is a URL.*mirror="):
+        trainer_for("s3://bucket/run")
+    trainer_for(run).train()
+    with pytest.raises(ValueError, match="already holds a run"):
+        trainer_for(run).train(resume_from_checkpoint=False)
+
+
+def test_a_strategy_that_dlrt_cannot_save_resumes_from_the_trainers_folders(run, monkeypatch):
+    monkeypatch.setattr("dlrt.transformers.unsupported_strategy", lambda _: "DeepSpeed")
+    with pytest.raises(ValueError, match="cannot save the state of DeepSpeed"):
+        trainer_for(run, spot=dict(mirror=run.parent / "mirror")).train()
+    happenings = {2: notice, 6: notice}
+    assert until_finished(lambda: trainer_for(run, happenings)).taken == [1, 2, 3, 4, 5, 6]
+    assert until_finished(lambda: trainer_for(run)).taken == []
+    assert not list(run.glob("step-*"))
+
+
+def gpt2(lora):
+    import peft
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=50, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    rows = [dict(input_ids=row, labels=row) for row in torch.randint(50, (12, 8))]
+    return dict(
+        model=peft.get_peft_model(model, peft.LoraConfig(r=2)) if lora else model, data=rows
+    )
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_an_export_loads_with_from_pretrained(lora, run, tmp_path, monkeypatch):
+    import peft
+    import transformers
+
+    monkeypatch.setattr("dlrt._storage.huggingface.SHARD_BYTES", 2000)
+    (trainer := trainer_for(run, **gpt2(lora))).train()
+    out = tmp_path / "out"
+    assert command("export", run, out, "--format", "huggingface")[0] == 0
+    if lora:
+        loaded = peft.PeftModel.from_pretrained(gpt2(False)["model"], out)
+    else:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+        assert len(list(out.glob("model-*"))) > 2
+    assert_same(dict(loaded.state_dict()), dict(trainer.model.state_dict()))
+    assert "--force" in command("export", run, out, "--format", "huggingface")[2]
+    monkeypatch.undo()
+    assert command("export", run, out, "--format", "huggingface", "--force")[0] == 0
+    assert len(list(out.glob("*.safetensors*"))) == 1
+
+
+def test_an_export_of_another_model_says_what_is_missing(run, tmp_path):
+    trainer_for(run).train()
+    assert "ModelFiles" in command("export", run, tmp_path / "a", "--format", "huggingface")[2]
+
+
+def train_on_a_rank(folder, kind):
+    warnings.simplefilter("ignore")
+    rank = os.environ["LOCAL_RANK"] = os.environ["RANK"]
+
+    def train(run, happenings):
+        def make():
+            options = dict(data=Stream()) if kind == "stream" else {}
+            return trainer_for(
+                folder / run, happenings, eval_strategy="steps", eval_steps=4, **options
+            )
+
+        return until_finished(make)
+
+    resumed = train("a", {2: notice, "evaluating 4": notice} if rank == "1" else {})
+    straight = train("b", {})
+    assert resumed.taken == straight.taken
+    assert_same(outcome(resumed), outcome(straight))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_two_ranks_stop_together_and_end_on_the_same_bits(kind, tmp_path):
+    on_ranks(2, train_on_a_rank, tmp_path, kind, init=False)
+
+
+def test_lora_on_distilgpt2_survives_a_notice_and_a_sigterm_to_its_workers(tmp_path, server):
     import peft
     import transformers
 
@@ -58,84 +341,28 @@ def test_lora_on_distilgpt2_survives_a_notice_and_a_sigterm_and_ends_on_the_same
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
     samples = [dict(input_ids=row, labels=row) for row in tokens[:128].view(8, 16)]
 
-    def make(run, happenings, **callback):
+    def make(run, happenings):
         torch.manual_seed(0)
         base = transformers.AutoModelForCausalLM.from_pretrained(name)
         model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=4))
-        return trainer_for(
-            tmp_path / run,
-            model,
-            samples,
-            happenings,
-            callback,
-            max_steps=7,
-            dataloader_num_workers=1,
-        )
+        spot = dict(endpoint=server.endpoint, interval=0.01)
+        options = dict(max_steps=7, dataloader_num_workers=1, learning_rate=1e-3)
+        return trainer_for(tmp_path / run, happenings, spot, model, samples, **options)
 
-    def interrupt(watcher):
+    def interrupt(trainer):
         server.interrupt()
-        eventually(lambda: watcher.notice)
+        eventually(lambda: trainer.dlrt_job.watcher.notice)
+        server.clear()
 
-    def sigterm_to_all(watcher):
-        for pid in [os.getpid(), *(each.pid for each in multiprocessing.active_children())]:
-            os.kill(pid, signal.SIGTERM)
-        eventually(lambda: watcher.notice)
+    def sigterm_to_all(trainer):
+        for worker in multiprocessing.active_children():
+            os.kill(worker.pid, signal.SIGTERM)
+        notice(trainer)
 
-    assert stopped(make("run", {2: interrupt}, endpoint=server.endpoint, interval=0.01)) == [1, 2]
-    assert stopped(make("run", {5: sigterm_to_all})) == [3, 4, 5]
-    resumed = make("run", {})
-    assert resumed.train().global_step == 7
-    (straight := make("straight", {})).train()
-    assert resumed.taken == [6, 7]
+    happenings = {2: interrupt, 5: sigterm_to_all}
+    resumed = until_finished(lambda: make("run", happenings))
+    straight = until_finished(lambda: make("straight", {}))
+    assert not happenings and resumed.taken == straight.taken
     adapters = [peft.get_peft_model_state_dict(each.model) for each in (resumed, straight)]
     assert all(weight.any() for weight in adapters[0].values())
     assert_same(*adapters)
-
-
-class Tiny(torch.nn.Linear):
-    def __init__(self):
-        super().__init__(2, 1)
-
-    def forward(self, x):
-        return {"loss": super().forward(x).square().mean()}
-
-
-def tiny(run, happenings=(), **options):
-    samples = [dict(x=torch.ones(2))] * 8
-    return trainer_for(run, Tiny(), samples, dict(happenings), **dict(max_steps=6) | options)
-
-
-def test_a_save_that_was_cut_short_is_passed_over(run):
-    stopped(tiny(run, {5: dlrt.SpotWatcher.trigger}, save_steps=2))
-    (run / "checkpoint-5" / "trainer_state.json").write_text('{"global')
-    (run / "checkpoint-6").mkdir()
-    trainer = tiny(run)
-    trainer.train(resume_from_checkpoint=True)
-    assert trainer.taken == [5, 6]
-
-
-def test_a_notice_at_the_last_step_lets_the_run_finish_and_a_rerun_takes_no_step(run):
-    assert tiny(run, {6: dlrt.SpotWatcher.trigger}, save_strategy="no").train().global_step == 6
-    again = tiny(run)
-    assert (again.train().global_step, again.taken) == (6, [])
-
-
-def test_a_rebalance_warning_saves_and_goes_on(run, server):
-    def rebalance(watcher):
-        server.rebalance()
-        eventually(lambda: watcher.notice)
-
-    callback = dict(endpoint=server.endpoint, interval=0.01)
-    assert tiny(run, {3: rebalance}, callback=callback).train().global_step == 6
-    assert sorted(path.name for path in run.glob("checkpoint-*")) == [
-        "checkpoint-3",
-        "checkpoint-6",
-    ]
-
-
-def test_a_trainer_that_could_not_resume_is_refused(run):
-    with pytest.raises(ValueError, match="save_only_model"):
-        tiny(run, save_only_model=True).train()
-    stopped(trainer := tiny(run, {1: dlrt.SpotWatcher.trigger}))
-    with pytest.raises(RuntimeError, match="would restart from step 0"):
-        type(trainer).train(tiny(run))

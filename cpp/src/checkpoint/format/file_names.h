@@ -50,6 +50,8 @@ constexpr const char* partial_name = ".partial";
 /// Beside a checkpoint's files in a mirror: dlrt put them there, even if no manifest says so.
 constexpr const char* uploaded_name = ".uploaded";
 constexpr const char* blobs_name = "blobs";
+/// The folder of a mirror that has the other files of the run's directory.
+constexpr const char* user_files_name = "dlrt-files";
 
 /// The name for `file` when some of its object's tensors are in other files.
 std::string incomplete_name_for(std::string_view file);

@@ -5,6 +5,7 @@
 
 #include "checkpoint/format/file_names.h"
 #include "checkpoint/inspect/visit.h"
+#include "checkpoint/mirror/fetch.h"
 #include "checkpoint/mirror/run_identity.h"
 #include "support/report.h"
 
@@ -94,6 +95,10 @@ Value list_checkpoints(const std::string& location, std::optional<std::string> m
   const bool is_given = mirror.has_value();
   if (const Value last = text_in(status, "mirror"); !mirror && !last.is_none())
     mirror = last.as<std::string>();
+  if (!mirror && visit.place->remote() == nullptr) {
+    if (std::string source = mirror_fetched_from(*visit.place->run); !source.empty())
+      mirror = std::move(source);
+  }
   try {
     if (const auto other = mirror ? open_store(*mirror, local_file_system()) : nullptr) {
       add_rows(*other, list_store(*other), "mirror", rows);

@@ -29,12 +29,15 @@ void verify_checkpoints(const std::string& location,
       place.finder->load_one(names[index], is_remote,
                              [&](CheckpointReader& stored) { verify_all(stored, visit.staging); });
     } catch (const CorruptionError& damage) {
+      const auto is_it = [&](const Entry& entry) { return entry.id.name() == names[index]; };
+      if (!place.checkpoint && std::ranges::none_of(place.finder->list(), is_it))
+        continue;  // A live job has pruned it.
       const bool lacks_files = !damage.files().empty() && !disk.exists(damage.files().front());
       verdict = !is_remote && lacks_files && disk.status(checkpoint / partial_name) ? "partial"
                                                                                     : "damaged";
       problem = damage.what();
     }
-    // The one before has passed its shared files on, so two at most are on the disk.
+    // A store that cannot be read by range has left files there, and has passed the shared ones on.
     if (is_remote && index > 0) remove_tree(disk, place.run->path() / names[index - 1]);
     report(Value::Dict{{"name", names[index]}, {"verdict", verdict}, {"problem", problem}});
   }

@@ -28,7 +28,9 @@ std::shared_ptr<PendingSave> Evaluation::begin() {
     fail<CheckpointError>("evaluating() cannot be nested, or be used in a callback of every()");
   last_restore_.check_evaluation();
   // What was just restored needs no second copy, which would also move the resume point to it.
-  const std::optional<CheckpointId> restored = last_restore_.unchanged_checkpoint();
+  // A trainer may have moved on with no update, by accumulating gradients.
+  const std::optional<CheckpointId> restored =
+      points_.follows_script() ? last_restore_.unchanged_checkpoint() : std::nullopt;
   if (!restored || claim_.claimed() || shutdown_.is_closed())
     saver_.begin_writing(/*has_work_to_lose=*/true);
   if (restored) saver_.hold_for_evaluation(*restored);

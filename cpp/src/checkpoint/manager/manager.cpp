@@ -257,7 +257,10 @@ void SaveHandle::wait() const {
   in_turn([&] { manager->saver().retake_if_torn(); });
   const Attempt attempt = pending_->attempt();
   attempt.outcome.wait();
-  in_turn([&] { manager->saver().check_outcome(attempt); });
+  in_turn([&] {
+    manager->saver().check_outcome(attempt);
+    manager->loader().complete_local_copy(attempt.id);
+  });
   if (attempt.outcome.get() != SaveOutcome::Committed) fail_as_torn(attempt.id.step);
 }
 

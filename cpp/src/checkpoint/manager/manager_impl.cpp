@@ -4,6 +4,7 @@
 
 #include "checkpoint/state/validation.h"
 #include "support/drill_link.h"
+#include "support/meter_log.h"
 #include "support/report.h"
 
 namespace dlrt {
@@ -26,7 +27,7 @@ int64_t ManagerImpl::restore(const RestoreOptions& options) {
   const Restored restored = loader_.restore(options);
   if (shutdown_.is_closed()) {
     shared_.staging.clear();
-    complete_local_copies();
+    loader_.complete_local_copies();
   } else {
     weights_.note_restore();
     checkpointer_.pin_ahead();
@@ -150,7 +151,9 @@ void ManagerImpl::stop_after_step() {
 }
 
 void ManagerImpl::fence() {
+  const auto began = SaveSchedule::Clock::now();
   checkpointer_.fence();
+  schedule_.add_stall(SaveSchedule::Clock::now() - began);
   if (loader_.is_loading() || shutdown_.is_closed()) return;
   const bool is_captured = is_capturing();
   checkpointer_.note_update(is_captured);
@@ -184,12 +187,6 @@ void ManagerImpl::wait() {
   if (shutdown_.is_preempted()) return;
   shutdown_.require_uploads();
   if (!claim_.claimed()) loader_.complete_local_copies();  // Training does not wait for that.
-}
-
-void ManagerImpl::complete_local_copies() {
-  if (!loader_.has_streamed() || shutdown_.is_preempted()) return;
-  shared_.ranks.each_however_long("the download of the restored checkpoint",
-                                  [&] { loader_.complete_local_copies(); });
 }
 
 std::vector<int64_t> ManagerImpl::saved_steps() {
@@ -227,13 +224,18 @@ void ManagerImpl::close(bool finished) {
       throw;
     }
     finished ? end_.finish() : end_.abort();
-    if (finished) complete_local_copies();
+    if (finished && !shutdown_.is_preempted()) loader_.complete_local_copies();
   } catch (...) {
     finished = false;
     observer().ended(false);
     throw;
   }
   observer().ended(finished);
+  // The meter has only now written its last line.
+  if (finished && shared_.ranks.leads() && !shutdown_.is_preempted() &&
+      shared_.run.shows(meter_log_name)) {
+    if (const auto lack = shutdown_.await_mirror(Mirror::Wait::Briefly)) send_warning(*lack);
+  }
 }
 
 }  // namespace dlrt

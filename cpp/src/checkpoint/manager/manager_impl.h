@@ -30,6 +30,7 @@ class ManagerImpl {
   RunObserver& observer() const { return *shared_.observer; }
   const RunClaim& claim() const { return claim_; }
   const StepCounter& steps() const { return steps_; }
+  const RunLoader& loader() const { return loader_; }
   StepSaver& saver() { return saver_; }
   Evaluation& evaluation() { return evaluation_; }
 
@@ -42,7 +43,6 @@ class ManagerImpl {
   void begin_step(int64_t step, bool is_explicit_save);
   void stop_after_step();
   void save_at_end();
-  void complete_local_copies();
 
   RunResources shared_;
   StepCounter steps_;

@@ -36,6 +36,7 @@ ResumePoints::ResumePoints(RunResources& shared, WeightGuard& weights)
       start_(shared.start),
       committer_(shared.committer),
       weights_(weights),
+      follows_script_(!shared.resumes_in_place),
       at_start_(shared.state) {}
 
 void ResumePoints::restart(const Restored& restored) {
@@ -253,6 +254,7 @@ void ResumePoints::note_miss() {
 }
 
 ResumeNote ResumePoints::note_for_step() const {
+  if (!follows_script_) return {};
   const bool is_followed = habits_.changes_after_step || habits_.evaluates_after_step ||
                            (is_unproven() && !has_resume_point_) || is_unsure();
   return {.status = is_followed ? NoteStatus::Pending : NoteStatus::Ready,
@@ -262,6 +264,7 @@ ResumeNote ResumePoints::note_for_step() const {
 void ResumePoints::follow_step(std::shared_ptr<PendingSave> pending, const ResumeNote& note,
                                bool is_asked_for) {
   if (pending) wants_save_ = false;
+  if (!follows_script_) return;
   open_ = Open{.kind = Open::Kind::Step,
                .pending = std::move(pending),
                .note = note,
@@ -289,6 +292,7 @@ void ResumePoints::rely_on_step(Reliance why) {
 ResumePoints::Evaluation ResumePoints::plan_evaluation() {
   using Kind = Open::Kind;
   Evaluation plan;
+  if (!follows_script_) return plan;
   plan.note.is_first = !has_resume_point_;
   if (open_ && open_->kind == Kind::Callbacks) {
     plan.note.status = NoteStatus::Interim;
@@ -401,6 +405,7 @@ void ResumePoints::end_callbacks() {
 }
 
 bool ResumePoints::expects_more(bool keeps_best) const {
+  if (!follows_script_) return false;
   return habits_.evaluates_after_step ||
          (sees_updates_ && (habits_.changes_after_step || has_idle_object() || keeps_best));
 }

@@ -59,6 +59,8 @@ class ResumePoints {
 
   /// Whether the script has done nothing since the restore that a resume would not do again.
   bool is_at_start() const { return !has_moved_ && !epoch_end_; }
+  /// False for a trainer that resumes at the very place of each save.
+  bool follows_script() const { return follows_script_; }
   bool has_moved() const { return has_moved_; }
   bool is_at_epoch_end() const { return epoch_end_.has_value(); }
   bool sees_updates() const { return sees_updates_; }
@@ -144,6 +146,7 @@ class ResumePoints {
   ScriptStart& start_;
   Committer& committer_;
   WeightGuard& weights_;
+  const bool follows_script_;
   Habits habits_;
   std::optional<Open> open_;
   std::optional<Picture> at_entry_;  ///< Of an evaluation that `open_` is affected by.

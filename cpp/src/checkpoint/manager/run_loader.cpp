@@ -4,6 +4,7 @@
 
 #include "checkpoint/mirror/fetch.h"
 #include "checkpoint/mirror/stranded_uploads.h"
+#include "checkpoint/run/default_directory.h"
 #include "checkpoint/run/foreign_files.h"
 #include "storage/scratch.h"
 #include "support/report.h"
@@ -18,6 +19,7 @@ RunLoader::RunLoader(RunResources& shared, RunClaim& claim, ResumePoints& points
       start_(shared.start),
       run_(shared.run),
       staging_(shared.staging),
+      mirror_(shared.mirror.get()),
       store_(shared.store),
       committer_(shared.committer),
       claim_(claim),
@@ -39,6 +41,8 @@ Restored RunLoader::restore(const RestoreOptions& options) {
   if (claim_.is_new_job()) start_.note();
   start_.forget_comparisons();
   Restored restored = restore_run(run_, target(claim_.is_new_job()), options);
+  if (mirror_ != nullptr && claim_.is_new_job() && (restored.is_whole || !options.only))
+    fetch_user_files(restored.found.listing);
   committer_.set_parent(restored.found.id, restored.own);
   claim_.note_restore(restored.found);
   points_.restart(restored);
@@ -48,21 +52,31 @@ Restored RunLoader::restore(const RestoreOptions& options) {
   return restored;
 }
 
+void RunLoader::fetch_user_files(const Listing& on_rank_0) {
+  const bool keeps_a_disk = claim_.topology().keeper == ranks_.rank();
+  ranks_.each_however_long("the download of the run's other files", [&] {
+    if (keeps_a_disk) mirror_->fetch_user_files(ranks_.leads() ? on_rank_0 : list_store(*store_));
+  });
+}
+
 void RunLoader::complete_local_copies() {
-  if (!has_streamed_ || !ranks_.leads()) return;
+  if (!has_streamed_) return;
   const std::vector<Entry> entries = run_.entries();
   const Lineage* lineage = newest_lineage(entries, nullptr);
   const auto pins = pinned(entries, lineage != nullptr ? *lineage : Lineage{}, retention_);
   for (const Entry& entry : entries) {
-    if (!entry.fragment || entry.damaged ||
-        (entry.id != committer_.parent() && !pins.contains(entry.id.name())))
-      continue;
-    try {
-      complete_local_copy(run_, *store_, entry.id);
-    } catch (const Error& error) {
-      warn("step {} is in the mirror, but not in {}: {}", entry.id.step, run_.path().string(),
-           error.what());
-    }
+    if (!entry.damaged && (entry.id == committer_.parent() || pins.contains(entry.id.name())))
+      complete_local_copy(entry.id);
+  }
+}
+
+void RunLoader::complete_local_copy(const CheckpointId& id) const {
+  if (!has_streamed_ || !run_.is_partial(id)) return;
+  try {
+    fetch_missing_files(run_, *store_, id);
+  } catch (const Error& error) {
+    warn("step {} is in the mirror, but not in {}: {}", id.step, run_.path().string(),
+         error.what());
   }
 }
 
@@ -95,8 +109,11 @@ std::string RunLoader::check_fresh_start() {
     if (run_.newest_generation() > 0) return "";
     return find_foreign_checkpoint(disk, run_.path()).value_or(Path());
   });
-  if (ranks_.leads())
-    log_info("starting from step 0: {} has no checkpoint to resume from", run_.path().string());
+  if (ranks_.leads()) {
+    const bool is_chosen_by_dlrt = store_ != nullptr && is_directory_for_url(run_.path());
+    log_info("starting from step 0: {} has no checkpoint to resume from",
+             is_chosen_by_dlrt ? store_->location : run_.path().string());
+  }
   if (foreign.empty()) return "";
   std::string refusal = fmt::format(
       "{} is not a checkpoint of this run, so this run would start from step 0. To continue from "

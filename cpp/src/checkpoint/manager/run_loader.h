@@ -17,10 +17,10 @@ class RunLoader {
   bool is_loading() const { return is_loading_; }
 
   /// A restore from S3 leaves no tensors on the disk, but a script may go on to read its last or
-  /// its best checkpoint there. On rank 0, this downloads those. Only while no save is in flight.
+  /// its best checkpoint there. This downloads those, if all the ranks have one disk.
   void complete_local_copies();
-  /// Whether that may have work, on every rank alike.
-  bool has_streamed() const { return has_streamed_; }
+  /// The same for one checkpoint. A save may be in flight.
+  void complete_local_copy(const CheckpointId& id) const;
 
   /// The first save may be hours away, so what would spoil it is looked for now. Returns why the
   /// job may not train from step 0, or an empty text.
@@ -28,6 +28,7 @@ class RunLoader {
 
  private:
   RestoreTarget target(bool is_first);
+  void fetch_user_files(const Listing& on_rank_0);
 
   const State& state_;
   const Retention& retention_;
@@ -36,6 +37,7 @@ class RunLoader {
   ScriptStart& start_;
   RunDirectory& run_;
   Staging& staging_;
+  Mirror* mirror_;
   Store* store_;
   Committer& committer_;
   RunClaim& claim_;

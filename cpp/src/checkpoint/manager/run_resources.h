@@ -17,6 +17,7 @@ struct RunResources {
       : state(std::move(objects)),
         keep_rule(options.retention.keep_rule),
         retention(with_revocable_rule(options)),
+        resumes_in_place(options.resumes_in_place),
         watcher(options.watcher),
         observer(options.meter ? options.meter : std::make_shared<RunObserver>()),
         ranks(options.job),
@@ -39,6 +40,7 @@ struct RunResources {
   const State state;
   RevocableRule keep_rule;
   const Retention retention;
+  const bool resumes_in_place;
   std::shared_ptr<StopSignal> watcher;          ///< Null if there is none, and after closing.
   const std::shared_ptr<RunObserver> observer;  ///< Never null.
   RankGroup ranks;

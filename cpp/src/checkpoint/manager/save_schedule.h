@@ -27,6 +27,8 @@ class SaveSchedule {
   void note_restore(Clock::time_point now) { last_ = last_regular_ = now; }
   /// `stall` is how long the loop stood still for it.
   void note_save(bool is_transient, Seconds stall, Clock::time_point now);
+  /// The loop has waited for the last save's copies.
+  void add_stall(Seconds stall) { stall_ += stall; }
 
  private:
   const std::optional<int64_t> every_steps_;

@@ -64,7 +64,7 @@ std::shared_ptr<PendingSave> StepSaver::save_step(bool may_overlap, bool is_expl
   const ResumeNote note = points_.note_for_step();
   std::shared_ptr<PendingSave> pending = save({.note = note,
                                                .may_overlap = may_overlap,
-                                               .is_provisional = true,
+                                               .is_provisional = points_.follows_script(),
                                                .is_transient = is_transient});
   points_.follow_step(pending, note, is_explicit);
   return pending;

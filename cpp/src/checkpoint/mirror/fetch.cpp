@@ -1,13 +1,30 @@
 #include "checkpoint/mirror/fetch.h"
 
+#include <c10/util/ScopeExit.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <climits>
 
 #include "checkpoint/format/file_names.h"
 #include "checkpoint/mirror/listing.h"
 #include "storage/scratch.h"
+#include "support/interrupt.h"
 #include "support/report.h"
 
 namespace dlrt {
+namespace {
+
+constexpr const char* fetched_from_name = ".fetched-from";
+
+}  // namespace
+
+std::string mirror_fetched_from(const RunDirectory& run) {
+  const Path file = run.path() / fetched_from_name;
+  return run.disk().status(file) ? read_text(run.disk(), file, PATH_MAX) : "";
+}
 
 Keys Fetcher::remedy_for(const CorruptionError& damage, const CheckpointReader* stored) {
   if (damage.files().empty()) throw damage;
@@ -67,6 +84,10 @@ void Fetcher::download(const std::set<std::string>& files) {
     const Path marked = run_.path() / scratch_name();
     make_directories(disk_, marked);
     write_text(disk_, marked / partial_name, "");
+    if (mirror_fetched_from(run_) != mirror_->location) {
+      write_text(disk_, marked / fetched_from_name, mirror_->location);
+      disk_.rename(marked / fetched_from_name, run_.path() / fetched_from_name);
+    }
     disk_.rename(marked, checkpoint_);
   }
   Keys keys;
@@ -113,8 +134,17 @@ void Fetcher::finish(bool may_stand_alone, const std::set<std::string>& avoided)
   }
 }
 
-void complete_local_copy(const RunDirectory& run, Store& mirror, const CheckpointId& id) {
+void fetch_missing_files(const RunDirectory& run, Store& mirror, const CheckpointId& id) {
   const Path checkpoint = run.path() / id.name();
+  const int lock = open(checkpoint.c_str(), O_RDONLY | O_CLOEXEC);
+  const auto unlock = c10::make_scope_exit([&] {
+    flock(lock, LOCK_UN);  // A fork may have a copy.
+    close(lock);
+  });
+  while (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    check_interrupt();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
   std::set<std::string> missing;
   for (const std::string& file : files_of(load_manifest(run.disk(), checkpoint))) {
     if (!run.disk().exists(locate(run.disk(), checkpoint, file))) missing.insert(file);

@@ -42,8 +42,12 @@ class Fetcher {
   std::vector<std::string> mended_;
 };
 
+/// The mirror that a checkpoint was last fetched from, or an empty text. The run may then have
+/// checkpoints that this directory has never had.
+std::string mirror_fetched_from(const RunDirectory& run);
+
 /// Downloads the files that a restore read straight from `mirror`, so that the directory's copy of
-/// that checkpoint stands alone. Only where all the ranks have one disk.
-void complete_local_copy(const RunDirectory& run, Store& mirror, const CheckpointId& id);
+/// that checkpoint stands alone. Ranks that call it at the same time take turns.
+void fetch_missing_files(const RunDirectory& run, Store& mirror, const CheckpointId& id);
 
 }  // namespace dlrt

@@ -17,6 +17,11 @@ std::pair<std::string, std::string> split_key(const std::string& key) {
   return {key.substr(0, slash == std::string::npos ? 0 : slash), key.substr(slash + 1)};
 }
 
+bool is_run_folder(const std::string& folder) {
+  return folder == blobs_name || CheckpointId::parse(folder) ||
+         folder.substr(0, folder.find('/')) == user_files_name;
+}
+
 }  // namespace
 
 std::string key_of(const CheckpointId& id, const std::string& file) {
@@ -25,8 +30,7 @@ std::string key_of(const CheckpointId& id, const std::string& file) {
 
 bool is_run_key(const std::string& key) {
   const auto [directory, name] = split_key(key);
-  return directory.empty() ? is_scratch(name) || name == meter_log_name
-                           : directory == blobs_name || CheckpointId::parse(directory);
+  return directory.empty() ? is_scratch(name) || name == meter_log_name : is_run_folder(directory);
 }
 
 Summary summary_of(const CheckpointId& id, const Manifest& manifest) {
@@ -143,9 +147,7 @@ Keys Listing::garbage(const Summaries& summaries, std::span<const CheckpointId> 
 
 std::unique_ptr<Store> open_store(const std::string& location, std::shared_ptr<FileSystem> disk) {
   if (is_url(location)) return store_for_url(location);
-  return directory_store(std::move(disk), location, [](const std::string& folder) {
-    return folder == blobs_name || CheckpointId::parse(folder);
-  });
+  return directory_store(std::move(disk), location, is_run_folder);
 }
 
 Listing list_store(Store& store, const std::stop_token& stop) {

@@ -44,7 +44,7 @@ Mirror::Mirror(const CheckpointOptions& options, const RunDirectory& run,
       timeout_(options.mirror_timeout),
       store_(open_store(options.mirror.value_or(""), run.shared_disk())),
       coordinator_(options.job, [this](const auto&... request) { return send(request...); }),
-      remote_run_(*store_, run, coordinator_, options.retention) {
+      remote_run_(*store_, run, coordinator_, options) {
   if (is_url(store_->location)) return;
   std::error_code unknown;
   const Path here = std::filesystem::weakly_canonical(run.path(), unknown);

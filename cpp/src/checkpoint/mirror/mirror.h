@@ -15,6 +15,8 @@ class Mirror final : public CommitListener {
   Mirror(const CheckpointOptions& options, const RunDirectory& run, DeadlineEstimator& estimator);
 
   Store& store() const { return *store_; }
+  /// On one rank of each disk, before the job's first step.
+  void fetch_user_files(const Listing& listing) { remote_run_.fetch_user_files(listing); }
 
   // On rank 0, these four make the job the mirror's writer. After an outage that happens in the
   // background, if `may_put_off`.

@@ -237,6 +237,27 @@ void RemoteRun::record(const std::vector<Entry>& entries, const std::stop_token&
   note_recorded(entries, uploads);
 }
 
+void RemoteRun::fetch_user_files(const Listing& listing) {
+  user_files_.fetch(listing);
+  user_files_.find_changes(listing);  // It has then seen those that the script is about to delete.
+}
+
+bool RemoteRun::sync_user_files(bool may_delete, const std::stop_token& stop) {
+  const UserFiles::Changes changes = user_files_.find_changes(listing_);
+  const bool deletes = may_delete && !changes.deleted.empty();
+  std::vector<Upload> log;
+  if (may_delete) add_meter_log(log);  // Otherwise it is about to go with a checkpoint.
+  if (deletes || !changes.changed.empty() || !log.empty()) {
+    adopt(list_store(store_, stop));
+    require_mounted(store_, claim.writer());
+    user_files_.upload(changes.changed, stop);
+    if (!log.empty()) store_.put(log, stop);
+    note_recorded({}, log);
+    if (deletes) user_files_.remove(changes.deleted, stop);
+  }
+  return deletes || changes.deleted.empty();
+}
+
 /// A checkpoint that lacks a file there, or has one of the wrong size, is owed again.
 void RemoteRun::find_broken_files() {
   for (const CheckpointId& id : listing_.checkpoints()) {
@@ -285,11 +306,13 @@ void RemoteRun::prune(const std::optional<CheckpointId>& provisional, const std:
   std::optional<Lineage> lineage;
   std::vector<CheckpointId> doomed;
   Keys garbage;
-  // A save that is newer than any manifest here may be uploading from staging memory.
+  // A save that is newer than any manifest here may be uploading from staging memory, and so may a
+  // later job's.
   const auto may_be_arriving = [&, newest = newest()](const std::string& key) {
     const auto id = CheckpointId::parse(key.substr(0, key.find('/')));
-    return id && id->generation == claim.writer().generation &&
-           (!newest || id->newer_than(*newest));
+    const int64_t own = claim.writer().generation;
+    return id && (id->generation > own ||
+                  (id->generation == own && (!newest || id->newer_than(*newest))));
   };
   const auto plan = [&] {
     // What could not be read may only have been out of reach.

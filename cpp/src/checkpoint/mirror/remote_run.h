@@ -5,22 +5,25 @@
 
 #include "checkpoint/mirror/claim.h"
 #include "checkpoint/mirror/upload_coordinator.h"
+#include "checkpoint/mirror/user_files.h"
+#include "dlrt/checkpoint.h"
 
 namespace dlrt {
 
 /// The mirror's content, as the job's rank 0 knows and changes it. For one thread at a time.
 ///
-/// Every key names the job that made it, or is random, so no job ever writes over another's work.
+/// A checkpoint's keys name the job that made it, or are random, so no job writes over another's.
 /// Before a manifest goes in, and before anything is deleted, it checks the job's claim.
 class RemoteRun {
  public:
   RemoteRun(Store& store, const RunDirectory& run, UploadCoordinator& coordinator,
-            Retention retention)
+            const CheckpointOptions& options)
       : claim(store, run),
         store_(store),
         run_(run),
         coordinator_(coordinator),
-        retention_(std::move(retention)) {}
+        retention_(options.retention),
+        user_files_(store, run, options.mirror_files) {}
 
   /// Starts from a listing, with `helpers` other disks.
   void begin(Listing listing, size_t helpers);
@@ -47,6 +50,10 @@ class RemoteRun {
   /// Returns the bytes sent. Throws `CorruptionError` if the disks no longer have sound files.
   size_t upload(Entry entry, const Manifest& manifest, const std::stop_token& stop);
   void record(const std::vector<Entry>& entries, const std::stop_token& stop);
+  void fetch_user_files(const Listing& listing);
+  /// Uploads the script's own files. Returns false if some are yet to be deleted, which needs
+  /// `may_delete`.
+  bool sync_user_files(bool may_delete, const std::stop_token& stop);
   /// `provisional` is as in `Entry`.
   void prune(const std::optional<CheckpointId>& provisional, const std::stop_token& stop);
 
@@ -70,6 +77,7 @@ class RemoteRun {
   const RunDirectory& run_;
   UploadCoordinator& coordinator_;
   const Retention retention_;
+  UserFiles user_files_;
   size_t helpers_ = 0;
   Listing listing_;
   int64_t uploads_ = 0;

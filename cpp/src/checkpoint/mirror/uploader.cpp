@@ -1,5 +1,7 @@
 #include "checkpoint/mirror/uploader.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "support/report.h"
@@ -53,17 +55,23 @@ std::vector<CheckpointId> Uploader::offer(std::vector<Entry> local,
     cancel_.request_stop();
   }
   local_ = std::move(local);
+  announce_news();
+  return doomed;
+}
+
+void Uploader::announce_news() {
+  files_due_ = FilesDue::BeforeCheckpoint;
   has_news_ = true;
   progress_.settled = false;
   coordinator_.publish(progress_);
   changed_.notify_all();
-  return doomed;
 }
 
 void Uploader::retry_now() {
   const Lock lock(mutex_);
   pause_ = {};
   next_try_ = {};
+  if (!stopping_ && is_connected_) announce_news();
   changed_.notify_all();
 }
 
@@ -103,7 +111,7 @@ void Uploader::serve() {
     progress_.newest = remote_run_.newest();
     progress_.is_claimed = is_connected_;
     progress_.settled = is_connected_ && owed.urgent.empty() && owed.pinned.empty() &&
-                        owed.recent.empty() && unrecorded.empty();
+                        owed.recent.empty() && unrecorded.empty() && files_due_ == FilesDue::No;
     progress_.pruned = progress_.pruned || hurried_;
     coordinator_.publish(progress_);
 
@@ -123,6 +131,7 @@ void Uploader::serve() {
 
 void Uploader::work(Lock& lock, const RemoteRun::Owed& owed, const std::vector<Entry>& unrecorded) {
   cancel_ = {};
+  const bool sent_files_last = std::exchange(sent_files_last_, false);
   try {
     if (!is_connected_) {
       without(lock, [&, stop = cancel_.get_token()] { remote_run_.catch_up(stop); });
@@ -132,6 +141,10 @@ void Uploader::work(Lock& lock, const RemoteRun::Owed& owed, const std::vector<E
       progress_.pruned = false;
     } else if (!progress_.pruned) {
       return prune(lock);
+    } else if (files_due_ != FilesDue::No &&
+               (owed.urgent.empty() ||
+                (files_due_ == FilesDue::BeforeCheckpoint && !hurried_ && !sent_files_last))) {
+      sync_user_files(lock, !owed.urgent.empty());
     } else {
       // The newest and those that are pinned take turns, so that neither starves.
       const bool sends_newest =
@@ -172,6 +185,18 @@ void Uploader::upload(Lock& lock, const Entry& entry) {
   // Shared files go once, so they say nothing of the final upload.
   if (bytes > 0 && !is_sending_shared_ && !hurried_)
     estimator_.uploaded(Clock::now() - start, bytes);
+}
+
+void Uploader::sync_user_files(Lock& lock, bool owes_checkpoint) {
+  sent_files_last_ = true;  // Or files that keep changing would starve the checkpoints.
+  files_due_ = FilesDue::No;
+  bool is_done = false;
+  const auto come_back = c10::make_scope_exit([&] {
+    if (!is_done && files_due_ == FilesDue::No) files_due_ = FilesDue::AfterCheckpoint;
+  });
+  is_done = without(lock, [&, stop = cancel_.get_token()] {
+    return remote_run_.sync_user_files(/*may_delete=*/!owes_checkpoint, stop);
+  });
 }
 
 /// A failure here loses nothing, and waits for the next upload.

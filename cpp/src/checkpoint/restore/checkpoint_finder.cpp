@@ -49,6 +49,13 @@ std::vector<Entry> CheckpointFinder::list(bool metrics) {
   return entries;
 }
 
+std::optional<CheckpointId> CheckpointFinder::first_choice(const Choice& choice) {
+  ResumeSelector selector(list(choice.best.has_value()), choice,
+                          [this](Entry& entry) { fill_in(entry); });
+  const Entry* picked = selector.next();
+  return picked != nullptr ? std::optional(picked->id) : std::nullopt;
+}
+
 void CheckpointFinder::fill_in(Entry& entry) {
   std::string bad_note;
   try {
@@ -75,6 +82,13 @@ void CheckpointFinder::fill_in(Entry& entry) {
     }
   }
   if (!entry.note && !bad_note.empty()) damaged_notes_[entry.id.name()] = bad_note;
+}
+
+/// Each lasts only until a live job's next save, which may be less than a reader needs.
+void CheckpointFinder::drop_continuous_saves(std::vector<Entry>& entries) {
+  for (Entry& entry : entries) fill_in(entry);
+  if (!std::ranges::all_of(entries, &Entry::is_transient))
+    std::erase_if(entries, std::mem_fn(&Entry::is_transient));
 }
 
 void CheckpointFinder::check_nothing_found(const Choice& choice,
@@ -143,15 +157,26 @@ void CheckpointFinder::keep_note(const Entry& entry) const {
   open_store(run_.path(), run_.shared_disk())->put({{.key = name, .text = text}}, {});
 }
 
+/// Or else what this job records for it would replace them.
+void CheckpointFinder::keep_metrics(const CheckpointId& id) const {
+  const std::string name = metrics_file.of(id);
+  if (!listing_.objects.contains(name) || run_.disk().exists(run_.path() / name)) return;
+  for (const auto& [key, text] : mirror_->read({name}, {}))
+    open_store(run_.path(), run_.shared_disk())->put({{.key = key, .text = text}}, {});
+  run_.forget(id);
+}
+
 CheckpointFinder::Found CheckpointFinder::load_first_good(const Choice& choice, const Load& load) {
   std::optional<ResumeSelector> selector;  // Only rank 0 has one, and knows of the damage.
   const Entry* picked = nullptr;
+  bool was_overtaken = false;
   std::vector<std::string> damage;
   Found found;
   const auto pick = [&]() -> std::string {
     if (!selector) {
       std::vector<Entry> entries = list(choice.best.has_value());
       found.run_id = mirror_ != nullptr ? common_run_id(run_, *mirror_, listing_) : run_id_of(run_);
+      if (was_overtaken) drop_continuous_saves(entries);
       selector.emplace(std::move(entries), choice, [this](Entry& entry) { fill_in(entry); });
     }
     while ((picked = selector->next()) != nullptr && choice.resumes &&
@@ -174,7 +199,10 @@ CheckpointFinder::Found CheckpointFinder::load_first_good(const Choice& choice, 
           "source= with an empty directory.",
           picked->id.name(), location());
     }
-    if (picked != nullptr) keep_note(*picked);
+    if (picked != nullptr) {
+      keep_note(*picked);
+      keep_metrics(picked->id);
+    }
     if (choice.resumes) {
       found.inheritance = selector->inheritance(picked);
       abandon_fragments(found.inheritance.lineage, picked == nullptr);
@@ -201,6 +229,7 @@ CheckpointFinder::Found CheckpointFinder::load_first_good(const Choice& choice, 
       if (!ranks_.leads()) continue;
       if (std::ranges::count(list(), *found.id, &Entry::id) == 0) {
         selector.reset();  // A live job pruned it as it was being read.
+        was_overtaken = true;
         continue;
       }
       damage.emplace_back(error.what());

@@ -23,6 +23,9 @@ class CheckpointFinder {
   /// Newest first, and listed anew. Only with `metrics` do the entries have more than an id.
   std::vector<Entry> list(bool metrics = false);
 
+  /// What `load_first_good` would try first. It changes nothing.
+  std::optional<CheckpointId> first_choice(const Choice& choice);
+
   /// Reads and verifies what it needs, and throws `CorruptionError` if it cannot. It may be called
   /// again.
   using Load = std::function<void(CheckpointReader& checkpoint)>;
@@ -57,9 +60,11 @@ class CheckpointFinder {
 
  private:
   void fill_in(Entry& entry);
+  void drop_continuous_saves(std::vector<Entry>& entries);
   void check_nothing_found(const Choice& choice, const ResumeSelector& selector) const;
   void abandon_fragments(Lineage& lineage, bool starts_afresh) const;
   void keep_note(const Entry& entry) const;
+  void keep_metrics(const CheckpointId& id) const;
 
   RunDirectory& run_;
   Store* mirror_;

@@ -14,7 +14,8 @@ class Location {
   Location(const Location&) = delete;
   ~Location();
 
-  /// Loads the one checkpoint, or the run's chosen one. Throws if there is none.
+  /// Loads the one checkpoint, or the run's chosen one. Throws if there is none. What a job has
+  /// left only in the mirror of a directory is read from there.
   CheckpointReader& load(const Choice& choice, const CheckpointFinder::Load& load);
 
   Store* remote() const { return remote_.get(); }  ///< Null for a directory.
@@ -24,6 +25,14 @@ class Location {
   std::unique_ptr<CheckpointFinder> finder;
 
  private:
+  /// The checkpoint's location, or an empty text if it is not to be read from a mirror.
+  std::string find_in_mirror(const Choice& choice) const;
+
+  RankGroup& ranks_;
+  const Path cache_;
+  const StorageTopology topology_;
+  std::optional<TemporaryDirectory> scratch_;
+  std::unique_ptr<Location> in_mirror_;
   std::unique_ptr<Store> remote_;
   bool owns_cache_ = false;
 };

@@ -21,6 +21,7 @@ Path directory_for_url(const std::string& url, const Path& root) {
   const std::string server = variable(std::getenv, "AWS_ENDPOINT_URL_S3")
                                  .value_or(variable(std::getenv, "AWS_ENDPOINT_URL").value_or(""));
   const Path below = Path(cache_folder_name()) / hash_of(server + " " + bare).substr(0, 16);
+  if (const auto chosen = variable(std::getenv, "DLRT_LOCAL_DIR")) return *chosen / below;
   if (const Path store = root / "opt/dlami/nvme"; access(store.c_str(), W_OK) == 0)
     return store / below;
   if (const auto cache = variable(std::getenv, "XDG_CACHE_HOME")) return *cache / below;

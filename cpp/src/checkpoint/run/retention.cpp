@@ -145,28 +145,39 @@ std::vector<CheckpointId> expired(std::span<const Entry> newest_first, const Lin
   const Names pins = pinned(newest_first, *lineage, policy);
 
   std::vector<CheckpointId> result;
-  int64_t newer = 0;
-  int64_t newer_own = 0;  // An abandoned branch ages out, and takes no ancestor's place meanwhile.
-  bool has_resume_point = false;
+  struct Count {
+    int64_t all = 0;
+    int64_t own = 0;  ///< An abandoned branch ages out, and takes no ancestor's place meanwhile.
+  };
+  // Continuous saves do not age the others, so those reach as far back as they would without them.
+  Count newer_regular;
+  Count newer_kept;
+  bool has_ready = false;
+  bool has_resume_point = false;  // A ready one that is finite.
   for (const Entry& entry : newest_first) {
     const bool is_own = lineage->descends_from(entry.id, entry.job());
     const bool is_replaced =
         is_own || entry.unpinned || lineage->has_abandoned(entry.id, entry.job());
-    const bool resumes = is_own && !entry.damaged && entry.is_resume_point() && entry.description &&
-                         entry.description->finite;
-    const bool is_old = entry.is_transient()
-                            ? has_resume_point
-                            : policy.keep_last &&
-                                  (is_own ? newer_own : newer) >= *policy.keep_last &&
-                                  (has_resume_point || !resumes);
-    if (is_replaced && is_old && !pins.contains(entry.id.name())) {
+    const bool is_ready = is_own && !entry.damaged && entry.is_resume_point() && entry.description;
+    const bool resumes = is_ready && entry.description->finite;
+    const bool is_regular = !entry.description || !entry.description->provenance.is_transient;
+    const Count& newer = is_regular ? newer_regular : newer_kept;
+    const bool has_aged =
+        entry.is_transient()
+            ? has_ready
+            : policy.keep_last && (is_own ? newer.own : newer.all) >= *policy.keep_last;
+    if (is_replaced && has_aged && (has_resume_point || !resumes) &&
+        !pins.contains(entry.id.name())) {
       result.push_back(entry.id);
     }
     if (entry.damaged) continue;
-    if (!entry.is_transient()) {  // So that the others reach as far back as they would without it.
-      ++newer;
-      newer_own += is_own ? 1 : 0;
-    }
+    const auto count_in = [&](Count& count) {
+      ++count.all;
+      count.own += is_own ? 1 : 0;
+    };
+    if (is_regular) count_in(newer_regular);
+    if (!entry.is_transient()) count_in(newer_kept);
+    has_ready = has_ready || (is_ready && !entry.provisional);
     has_resume_point = has_resume_point || (resumes && !entry.provisional);
   }
   std::ranges::reverse(result);

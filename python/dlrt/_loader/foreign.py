@@ -1,0 +1,99 @@
+"""Other libraries' loaders, as the arguments of a `dlrt.DataLoader` that gives their batches."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from dlrt._loader.plans import nested_samplers
+from dlrt._loader.sharding import shards_itself
+from dlrt._loader.worker import shield_worker
+
+
+def is_prepared(loader: object) -> bool:
+    """Whether it is Accelerate's wrapper, which poses as the loader that it wraps."""
+    return "base_dataloader" in getattr(loader, "__dict__", ())
+
+
+def dispatches(loader: Any) -> bool:
+    """Whether Accelerate reads it on rank 0, and sends the other ranks their batches."""
+    return is_prepared(loader) and hasattr(loader, "slice_fn") and loader.state.num_processes > 1
+
+
+def shield_workers_of(loader: Any) -> None:
+    """For torch's loader, before its workers start: they then outlive a signal to the group."""
+    loader = loader.base_dataloader if is_prepared(loader) else loader
+    if isinstance(loader, DataLoader):
+        own = loader.worker_init_fn
+        if own is not shield_worker and getattr(own, "func", None) is not _shield_then:
+            loader.worker_init_fn = functools.partial(_shield_then, own)
+
+
+def _shield_then(own: Callable[[int], None] | None, worker_id: int) -> None:
+    shield_worker(worker_id)
+    if own is not None:
+        own(worker_id)
+
+
+class _Batches(IterableDataset[Any]):
+    """Any iterable of batches, as a stream."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        for each in [self.batches, *nested_samplers(getattr(self.batches, "sampler", None), [])]:
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _replaying(loader: Any) -> dict[str, Any]:
+    shield_workers_of(loader)
+    inner = loader.base_dataloader if is_prepared(loader) else loader
+    if isinstance(inner, DataLoader):
+        # Their generators would carry on from epochs that a resumed job has not read.
+        vars(inner)["persistent_workers"] = False
+    return dict(
+        dataset=_Batches(loader),
+        batch_size=None,
+        collate_fn=_as_it_is,
+        seed=torch.initial_seed(),
+        world_size=1,
+    )
+
+
+def arguments_for(loader: Any) -> dict[str, Any]:
+    """The result does no sharding of its own, since `loader` does what is wanted."""
+    if is_prepared(loader) and not dispatches(loader):
+        if getattr(loader, "rng_types", None):
+            from accelerate.utils import synchronize_rng_states
+
+            synchronize_rng_states(loader.rng_types, loader.synchronized_generator)
+        loader = loader.base_dataloader
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        return _replaying(loader)
+    same = ("dataset", "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn")
+    same_too = ("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers")
+    arguments = {name: getattr(loader, name) for name in (*same, *same_too)}
+    if isinstance(loader.dataset, IterableDataset):
+        order = dict(batch_size=loader.batch_size, drop_last=loader.drop_last)
+        return arguments | order | dict(seed=torch.initial_seed(), world_size=1)
+    if loader.batch_sampler is None:
+        arguments |= dict(sampler=loader.sampler, batch_size=None)
+    else:
+        arguments["batch_sampler"] = loader.batch_sampler
+    samplers = nested_samplers(arguments.get("batch_sampler", loader.sampler), [])
+    # Ranks that divide one order among them get one seed.
+    return arguments | dict(world_size=None if any(map(shards_itself, samplers)) else 1)
