@@ -39,6 +39,12 @@ def test_the_mirror_benchmark_reports_every_target_and_cleans_up(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_the_trainers_benchmark_reports_both_targets_and_cleans_up(tmp_path):
+    code, output, _ = command("bench", "trainers", "--dir", tmp_path, "--mib=8", "--rounds=1")
+    assert code == 0 and len(re.findall(r"target 0.2x: (met|MISSED)", output)) == 2
+    assert not any(tmp_path.iterdir())
+
+
 def test_the_checkpoint_benchmark_on_two_ranks_reports_both_targets_and_cleans_up(tmp_path):
     sizes = ["--mib", 8, "--rounds", 1]
     output, silent = on_ranks(2, bench, "checkpoint", "--dir", tmp_path, *sizes, init=False)

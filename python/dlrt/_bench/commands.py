@@ -77,7 +77,10 @@ def add_command(commands: Commands) -> None:
     )
     mirror = subjects.add_parser("mirror", help="copying to a mirror, and skipping frozen weights")
     mirror.add_argument("to", metavar="MIRROR", help="a directory or an s3:// prefix to work under")
-    for each in (checkpoint, device, mirror):
+    trainers = subjects.add_parser(
+        "trainers", help="a save under Hugging Face's Trainer and Lightning"
+    )
+    for each in (checkpoint, device, mirror, trainers):
         each.add_argument(
             "--dir",
             type=directory,
@@ -142,6 +145,10 @@ def _bench(args: argparse.Namespace) -> int:
         from dlrt._bench.mirror import bench_mirror
 
         bench_mirror(args.dir, args.to, args.mib, args.rounds)
+    elif args.subject == "trainers":
+        from dlrt._bench.trainers import bench_trainers
+
+        bench_trainers(args.dir, args.mib, args.rounds)
     else:
         from dlrt._bench.checkpoint import bench_checkpoint
 

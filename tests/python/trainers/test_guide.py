@@ -27,7 +27,7 @@ def with_peft(base):
     return with_ema(peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0", "3"])))
 
 
-def with_accelerate(model):
+def with_accelerates_inner_optimizer(model):
     import accelerate
 
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
@@ -43,7 +43,7 @@ def with_accelerate(model):
     return dict(model=model, optimizer=optimizer.optimizer), step
 
 
-@pytest.mark.parametrize("make", [with_ema, with_peft, with_accelerate])
+@pytest.mark.parametrize("make", [with_ema, with_peft, with_accelerates_inner_optimizer])
 def test_the_loop_resumes_to_the_same_bits(tmp_path, make):
     def train(run, steps):
         torch.manual_seed(0)
