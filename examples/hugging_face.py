@@ -25,8 +25,8 @@ parser.add_argument("--parallel", choices=["ddp", "fsdp"], default="ddp", help="
 args = parser.parse_args()
 
 transformers.enable_full_determinism(0)
-tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.model)
-model: Any = transformers.AutoModelForCausalLM.from_pretrained(args.model)
+tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)  # type: ignore[attr-defined]
+model = transformers.AutoModelForCausalLM.from_pretrained(args.model)  # type: ignore[attr-defined]
 if args.lora:
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
 

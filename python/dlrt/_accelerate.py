@@ -1,6 +1,6 @@
 """What `Accelerator.prepare` returns, as entries of a manager's state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dlrt._errors import CheckpointError
@@ -10,6 +10,15 @@ from dlrt._loader.resumable import Resumable
 from dlrt._state import PerRank
 
 _WRAPPED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
+
+
+class _Prepared(Resumable):
+    def __iter__(self) -> Iterator[Any]:
+        """Accelerate has told the dataset the number of this job's epoch, and not the run's."""
+        batches = super().__iter__()
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.epoch)
+        return batches
 
 
 def unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,5 +43,5 @@ def _inside(name: str, value: Any) -> Any:
     if hasattr(value.base_dataloader, "state_dict"):  # It is torchdata's, which keeps its place.
         return value
     if not isinstance(value.base_dataloader, Resumable):
-        value.base_dataloader = Resumable(value.base_dataloader, DataLoader.from_torch(value))
+        value.base_dataloader = _Prepared(value.base_dataloader, DataLoader.from_torch(value))
     return value.base_dataloader.loader

@@ -311,10 +311,10 @@ def _mirrored_names(choice: bool | Iterable[str]) -> list[str] | None:
         return None if choice else []
     names = [Path(name) for name in ([choice] if isinstance(choice, str | Path) else choice)]
     for name in names:
-        if len(name.parts) != 1 or name.name.startswith(".") or "*" in name.name:
+        if len(name.parts) != 1 or name.name.startswith("."):
             raise ValueError(
-                "mirror_files takes the names of files and folders that are directly in the run's "
-                f"directory and are not hidden, which {str(name)!r} is not."
+                "mirror_files takes names or patterns of files and folders that are directly in "
+                f"the run's directory and are not hidden, which {str(name)!r} is not."
             )
     return [name.name for name in names]
 

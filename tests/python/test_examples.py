@@ -61,6 +61,35 @@ def test_mnist_ends_on_the_same_bits_when_each_interruption_takes_the_disk(
     assert drilled("accuracy", *COUNTS, "mnist.py", *options, launcher=launcher, drill=drill) >= 96
 
 
+def on_s3(request, ranks):
+    launcher = (
+        ["env", "CUDA_VISIBLE_DEVICES=", *torchrun(ranks, "--no-python")] if ranks > 1 else []
+    )
+    return dict(
+        launcher=launcher, drill=["--lose-disk", "--mirror", request.getfixturevalue("bucket")]
+    )
+
+
+@long_form
+@pytest.mark.parametrize(("ranks", "parallel"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
+def test_lightning_passes_a_drill_that_loses_the_disk(request, ranks, parallel):
+    options = ["--mirror", "{mirror}", "--parallel", parallel]
+    assert (
+        drilled("best accuracy", 1, 1, "lightning_digits.py", *options, **on_s3(request, ranks))
+        > 90
+    )
+
+
+@long_form
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["full", "lora"])
+def test_hugging_face_passes_a_drill_that_loses_the_disk(request, text, ranks, lora):
+    options = [text, "--mirror", "{mirror}", "--steps", 6, "--context", 16, *lora]
+    assert (
+        drilled("validation loss", 1, 1, "hugging_face.py", *options, **on_s3(request, ranks)) < 6
+    )
+
+
 @long_form
 def test_a_compiled_model_passes_a_drill(mnist):
     assert drilled("accuracy", *COUNTS, "mnist.py", mnist, "--compile") >= 96

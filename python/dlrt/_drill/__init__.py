@@ -16,7 +16,9 @@ from dlrt._drill.child import Life, Script
 from dlrt._drill.plan import Interruption, plan
 from dlrt._drill.report import Failure
 from dlrt._errors import CheckpointError
+from dlrt._load import load_encoded
 from dlrt._storage.s3 import delete_scratch, download_prefix, scratch_under
+from dlrt._trainers.job import FINAL_MODEL
 from dlrt.testing import MetadataServer
 
 
@@ -137,10 +139,17 @@ class _Drill:
             elif Path(mirror).exists():
                 Path(mirror).rename(copy)
             if not self.files:
-                return final_state.newest_checkpoints(copy)
+                return self._with_final_model(final_state.newest_checkpoints(copy), name)
         if self.files:
             return {str(file): final_state.weights_file(directory / file) for file in self.files}
-        return final_state.newest_checkpoints(directory)
+        return self._with_final_model(final_state.newest_checkpoints(directory), name)
+
+    def _with_final_model(self, runs: dict[str, Any], name: str) -> dict[str, Any]:
+        """A trainer's callback leaves the weights that training ended with."""
+        if runs and (final := self.script.work / FINAL_MODEL).exists():
+            model = load_encoded(final.rename(f"{final}-{name}"), only="model")["state"]["model"]
+            runs[max(runs)]["state"]["the model after training"] = model
+        return runs
 
 
 def _bar(title: str, total: int | None) -> "tqdm[Any]":

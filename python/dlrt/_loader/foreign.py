@@ -44,7 +44,8 @@ class _Batches(IterableDataset[Any]):
         self.batches = batches
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.batches)
+        batches: Iterator[Any] = iter(self.batches)
+        return batches
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -81,7 +82,8 @@ def arguments_for(loader: Any) -> dict[str, Any]:
             from accelerate.utils import synchronize_rng_states
 
             synchronize_rng_states(loader.rng_types, loader.synchronized_generator)
-        loader = loader.base_dataloader
+        device = loader.state.device if hasattr(loader, "slice_fn") else loader.device
+        return arguments_for(loader.base_dataloader) | dict(device=device)
     if type(loader).__iter__ is not DataLoader.__iter__:
         return _replaying(loader)
     same = ("dataset", "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn")

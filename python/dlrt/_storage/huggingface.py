@@ -96,7 +96,7 @@ def _written(checkpoint: str, described: Any, folder: Path) -> Iterator[Path]:
     stem, tensors = described["stem"], described["tensors"]
     # PEFT reads only one file.
     shards = _shards(tensors, SHARD_BYTES if stem == "model" else float("inf"))
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         file = folder / f"{stem}{part}.safetensors"

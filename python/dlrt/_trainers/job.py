@@ -1,6 +1,7 @@
 """One job of a trainer's: its manager, its watcher, its meter and the trainer's progress."""
 
 import contextlib
+import functools
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from dlrt._checkpoint import CheckpointManager
+from dlrt._checkpointer import save
 from dlrt._meter import Meter
 from dlrt._spot import SpotWatcher
 from dlrt._state import generators
@@ -20,6 +22,9 @@ from dlrt._world import rank_and_size
 
 PROGRESS = "dlrt.trainer"
 """The entry with the trainer's place in its loop, its logs and its callbacks' states."""
+
+FINAL_MODEL = "final-model"
+"""A checkpoint beside the drill's page."""
 
 
 class _Manager(CheckpointManager):
@@ -56,7 +61,6 @@ class Job(contextlib.ExitStack):
         self.meter: Meter | None = None
         self._is_shared = options.for_watcher.get("distributed", rank_and_size()[1] > 1)
         self._is_evaluating = False
-        self._generators = self.enter_context(contextlib.ExitStack())
 
     def has_checkpoint(self) -> bool:
         found = False
@@ -65,19 +69,24 @@ class Job(contextlib.ExitStack):
             with _Manager(self.directory, {}, mirror=mirror, distributed=False) as looking:
                 # Several disks may have one between them, which only a restore can tell.
                 found = bool(looking.steps()) or any(self.directory.glob("step-*/manifest.json"))
-        return bool(self._as_on_rank_0(found))
+        return bool(self.as_on_rank_0(found))
 
     def open(
-        self, state: Mapping[str, Any], capture: Callable[[], dict[str, Any]], **defaults: Any
+        self, state: Mapping[str, Any], capture: Callable[[], dict[str, Any]], own_files: list[str]
     ) -> None:
-        """`capture` gives the trainer's progress. It may be called at any time from now on."""
+        """`capture` gives the trainer's progress. It may be called at any time from now on. Of a
+        working directory, which holds much more than the run, only `own_files` are mirrored."""
         options = self.options
+        self.push(functools.partial(self._show_drill, state["model"]))
+        is_working_directory = Path.cwd().is_relative_to(self.directory.resolve())
+        defaults = dict(keep_last=2, mirror_files=own_files if is_working_directory else True)
         watching = options.for_watcher | dict(distributed=self._is_shared)
         self.watcher = self.enter_context(SpotWatcher(**watching))
         if options.meter:
-            is_given = isinstance(options.meter, Meter)
-            self.meter = options.meter if is_given else Meter(self.directory, progress=False)  # type: ignore[assignment]
+            given = options.meter
+            self.meter = Meter(self.directory, progress=False) if given is True else given
         self._progress = _Progress(lambda: capture() | dict(directory=str(self.directory)))
+        more: dict[str, Any] = defaults | options.for_manager
         manager = _Manager(
             self.directory,
             {**state, PROGRESS: self._progress},
@@ -88,23 +97,27 @@ class Job(contextlib.ExitStack):
             overlap="none",
             distributed=self._is_shared,
             meter=self.meter,
-            **dict(keep_last=2) | defaults | options.for_manager,
+            **more,
         )
         self.manager = self.enter_context(manager)
 
+    def _show_drill(self, model: Any, error: object, *_: object) -> None:
+        """After its last checkpoint, a trainer may load the best weights, or averaged ones."""
+        if error is None and (page := os.environ.get("DLRT_DRILL_PAGE")):
+            save(dict(model=model), Path(page).with_name(FINAL_MODEL), distributed=self._is_shared)
+
     def restore(self) -> dict[str, Any] | None:
         """Returns the progress. The random generators are as saved again after `resume`."""
-        self._generators.close()
         self.manager.restore()
-        self._generators.enter_context(_keeping_generators())
+        self._generators = get_generators()
         progress = self._progress.restored
         if self._is_shared and not self._on_all_ranks(progress is not None):
-            progress = self._as_on_rank_0(progress)  # There are more ranks than there were.
+            progress = self.as_on_rank_0(progress)  # There are more ranks than there were.
         return progress and _moved(progress, progress["directory"], str(self.directory))
 
     def resume(self) -> None:
         """The trainer has got to the place where the restored checkpoint was saved."""
-        self._generators.close()
+        set_generators(self._generators)
 
     def step(self, step: int) -> None:
         if step == self.manager.current_step + 1:
@@ -129,7 +142,7 @@ class Job(contextlib.ExitStack):
         if self._is_evaluating:
             self.manager.poll()
 
-    def _as_on_rank_0(self, value: Any) -> Any:
+    def as_on_rank_0(self, value: Any) -> Any:
         values = [value]
         if self._is_shared:
             dist.broadcast_object_list(values)
@@ -168,13 +181,18 @@ def _moved(value: Any, old: str, new: str) -> Any:
     return value
 
 
-@contextlib.contextmanager
-def _keeping_generators() -> Iterator[None]:
-    ambient = generators.get_ambient()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    with torch.random.fork_rng(devices, device_type="cuda"):
-        yield
-    generators.set_ambient(ambient)
+def get_generators() -> dict[str, Any]:
+    """The states of the global ones."""
+    is_on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    on_gpu = torch.cuda.get_rng_state() if is_on_gpu else None
+    return generators.get_ambient() | dict(cpu=torch.get_rng_state(), gpu=on_gpu)
+
+
+def set_generators(states: dict[str, Any]) -> None:
+    generators.set_ambient(states)
+    torch.set_rng_state(states["cpu"])
+    if states["gpu"] is not None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.set_rng_state(states["gpu"])
 
 
 def make_durable(path: Path) -> None:

@@ -53,8 +53,8 @@ class Options:
         if self.mirror or self.for_manager or isinstance(self.meter, Meter):
             raise ValueError(
                 f"dlrt cannot save the state of {strategy}, so SpotCallback uses the trainer's own "
-                "checkpoints, and takes no mirror, meter or option of CheckpointManager. Use DDP "
-                "or FSDP2, or leave those out and train in a directory that outlives the instance."
+                "checkpoints, and takes no mirror, meter or option of CheckpointManager. Leave "
+                "those out and train in a directory that outlives the instance, or do without it."
             )
 
 

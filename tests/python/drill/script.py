@@ -34,10 +34,25 @@ if fault in ("torch.save", "deaf"):
     torch.save({"weight": weight}, directory / "final.pt")
     sys.exit()
 
+if fault == "arguments last":  # It forgets its weights, and ends with a file that holds none.
+    from safetensors.torch import save_file
+
+    for _ in range(40):
+        advance()
+        if watcher.check() is dlrt.Action.STOP:
+            (directory / "stopped").touch()
+            watcher.exit()
+    save_file(
+        {"weight": weight + (directory / "stopped").exists()}, directory / "model.safetensors"
+    )
+    torch.save({"rate": 0.1}, directory / "training_args.bin")
+    sys.exit()
+
+states = {"forgetful": dict(weight=weight), "no model": dict(count=torch.tensor(0))}
 mirror = fault if fault.endswith("/mirror") else None
 with dlrt.CheckpointManager(
     directory / "nested",
-    dict(weight=weight) if fault == "forgetful" else dict(weight=weight, momentum=momentum),
+    states.get(fault, dict(weight=weight, momentum=momentum)),
     every_steps=None if fault == "never saves" else 3,
     watcher=None if fault == "no watcher" else watcher,
     mirror=mirror,

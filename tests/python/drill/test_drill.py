@@ -35,7 +35,7 @@ def drill(tmp_path, capsys):
 
 def test_a_sound_script_passes_and_the_costs_are_printed(drill):
     code, output = drill("none", kills=1, notices=1)
-    assert code == 0 and "identical, bit for bit (2 tensors)" in output
+    assert code == 0 and "Compared: nested/weight, nested/momentum (2 tensors)" in output
     assert re.search(r"kill +at step +\d+, resumed from +\d+: \d+ step\(s\) lost\n", output)
     assert re.search(r"notice .*: 0 step\(s\) lost; [\d.]+ s from notice to commit", output)
     assert os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
@@ -43,7 +43,7 @@ def test_a_sound_script_passes_and_the_costs_are_printed(drill):
 
 def test_a_script_with_only_the_watcher_and_torch_save_passes(drill):
     code, output = drill("torch.save")
-    assert code == 0 and "(1 tensors)" in output
+    assert code == 0 and "Compared: final.pt (1 tensors)" in output
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,8 @@ def test_a_script_with_only_the_watcher_and_torch_save_passes(drill):
         ("deaf", (0, 1), "only 0 of 1 interruptions happened"),
         ("no watcher", (0, 1), "would not receive a preemption notice"),
         ("never saves", (1, 0), "no resume was tested"),
+        ("no model", (0, 1), "holds no model's weights, only nested/count"),
+        ("arguments last", (0, 1), r"does not resume exactly.*model\.safetensors"),
         ("none", (40, 0), "do not fit in a run of 40 steps"),
     ],
 )

@@ -290,3 +290,16 @@ def mirror_of_its_own(root):
 
 def test_a_mirror_that_the_nodes_do_not_share_is_an_error_at_the_first_step(tmp_path):
     on_ranks(2, mirror_of_its_own, tmp_path, init=False)
+
+
+def test_a_mirror_that_now_holds_another_run_is_not_read_for_a_directory(tmp_path):
+    def train(folder):
+        with dlrt.CheckpointManager(tmp_path / folder, small_state(), mirror=tmp_path / "m") as job:
+            job.save(job.restore() + 1).record(loss=1)
+
+    train("a")
+    train("b")
+    shutil.rmtree(tmp_path / "m")
+    train("c")
+    with pytest.raises(dlrt.CheckpointError, match="has only a part of its run"):
+        dlrt.load(tmp_path / "b", dlrt.Best("loss"))

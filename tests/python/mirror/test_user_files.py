@@ -83,12 +83,19 @@ def test_hidden_files_links_and_other_runs_stay_behind(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("choice", "expected"), [(True, []), (False, []), (["logs"], ["logs/a"]), ("logs", ["logs/a"])]
+    ("choice", "expected"), [(True, []), (False, []), (["lo*"], ["logs/a"]), ("logs", ["logs/a"])]
 )
 def test_of_a_checkout_only_what_is_named_is_mirrored(choice, expected, tmp_path):
     write(tmp_path / "a", {".git/HEAD": b"", "key.pem": b"", "logs/a": b""})
     job(tmp_path / "a", tmp_path / "mirror", mirror_files=choice)
     assert list(job(tmp_path / "b", tmp_path / "mirror")) == expected
+
+
+def test_a_working_directory_is_not_mirrored(tmp_path, monkeypatch):
+    write(tmp_path / "a", {"sub/key.pem": b""})
+    monkeypatch.chdir(tmp_path / "a/sub")
+    job(tmp_path / "a", tmp_path / "mirror")
+    assert not (tmp_path / "mirror/dlrt-files").exists()
 
 
 def test_a_name_that_no_key_can_hold_is_reported_and_holds_up_nothing(mirror, tmp_path):

@@ -16,11 +16,16 @@ pytestmark = pytest.mark.slow
 
 
 class Noisy(torch.utils.data.Dataset):
+    epoch = 0
+
     def __len__(self):
         return 20
 
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
     def __getitem__(self, index):
-        return index, torch.randn(4)
+        return index, torch.randn(4) + self.epoch
 
 
 def train(run, stop_at=None, accumulate=1):

@@ -59,11 +59,24 @@ def fit(run, happenings=None, spot=(), data=shuffled, callbacks=list, manual=Fal
             )
             self.mean = torchmetrics.MeanMetric()
             self.register_buffer("epochs", torch.zeros(()))
-            self.automatic_optimization, self.scale = not manual, 1
+            self.automatic_optimization, self.scale, self.losses = not manual, 1, []
+            self.save_hyperparameters(dict(rate=0.05), logger=False)
 
         def on_train_epoch_start(self):
             self.scale = 1 + self.current_epoch
             self.epochs += 1
+            self.losses = []
+
+        def on_train_epoch_end(self):
+            if spot_keeps_lists:
+                self.log("worst", torch.stack(self.losses).max(), sync_dist=True)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["rate"] = checkpoint["hyper_parameters"]["rate"]
+
+        def train_dataloader(self):
+            kept = 6 + 2 * (self.current_epoch > 0)
+            return DataLoader(torch.utils.data.random_split(Noisy(), [kept, 10 - kept])[0], 2, True)
 
         def training_step(self, batch, index):
             happen(trainer.fit_loop.total_batch_idx + 1)
@@ -71,6 +84,7 @@ def fit(run, happenings=None, spot=(), data=shuffled, callbacks=list, manual=Fal
             trainer.seen.append(batch[:, 0].int().tolist())
             loss = (self.net(batch) - self.scale * self.epochs).square().mean()
             self.mean(loss)
+            self.losses.append(loss)
             self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
             self.log("mean", self.mean, on_step=False, on_epoch=True)
             if manual:
@@ -99,6 +113,7 @@ def fit(run, happenings=None, spot=(), data=shuffled, callbacks=list, manual=Fal
 
     lightning.seed_everything(0, verbose=False)
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+    spot_keeps_lists = options.pop("lists", False)
     source = options.pop("ckpt_path", None)
     trainer = lightning.Trainer(
         default_root_dir=run,
@@ -161,7 +176,8 @@ def averaging():
 
 
 SETTINGS = {
-    "best": dict(callbacks=best, max_epochs=3),
+    "best": dict(callbacks=best, max_epochs=3, lists=True),
+    "a random split": dict(data=lambda: None, reload_dataloaders_every_n_epochs=2, max_epochs=3),
     "accumulation": dict(accumulate_grad_batches=2, val_check_interval=3, max_steps=5),
     "workers": dict(
         data=lambda: DataLoader(Noisy(), 2, True, num_workers=1, persistent_workers=True)

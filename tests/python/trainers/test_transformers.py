@@ -189,11 +189,27 @@ def test_a_notice_ends_a_long_evaluation(run):
 
 
 def test_a_crash_goes_back_to_dlrts_checkpoint_and_not_to_the_trainers(tmp_path):
-    happenings = {3: crash, 6: crash}
-    options = dict(spot=dict(every_steps=4), save_steps=1)
+    happenings = {2: crash, 6: crash}
+    options = dict(save_steps=2)
     resumed = until_finished(lambda: trainer_for(tmp_path / "a", happenings, **options))
-    assert resumed.taken == [1, 2, 3, 1, 2, 3, 4, 5, 6, 5, 6]
+    assert resumed.taken == [1, 2, 1, 2, 3, 4, 5, 6, 5, 6]
     assert_same(outcome(resumed), outcome(until_finished(lambda: trainer_for(tmp_path / "b"))))
+
+
+def test_a_best_model_that_has_been_lost_is_reported_and_replaced(run):
+    options = dict(eval_strategy="steps", eval_steps=2, save_steps=2, **BEST)
+    stopped(trainer_for(run, {3: notice}, **options))
+    shutil.rmtree(run / "checkpoint-2")
+    with pytest.warns(UserWarning, match="checkpoint-2, has been lost"):
+        assert until_finished(lambda: trainer_for(run, **options)).state.best_global_step > 2
+
+
+def test_only_the_trainers_folders_are_mirrored_from_the_working_directory(run, monkeypatch):
+    run.mkdir()
+    monkeypatch.chdir(run)
+    (run / "credentials.json").touch()
+    trainer_for(".", spot=dict(mirror=run.parent / "mirror")).train()
+    assert [path.name for path in run.parent.glob("mirror/dlrt-files/*")] == ["checkpoint-6"]
 
 
 def seeing(seen):
@@ -244,7 +260,9 @@ def test_tensorboard_gets_one_curve_with_no_step_twice(run):
     ]
     logged = [(logs["step"], logs["loss"]) for logs in trainer.state.log_history[:-1]]
     assert curve == [(step, pytest.approx(loss)) for step, loss in logged] and len(curve) == 6
-    assert json.loads(command("report", run, "--json")[1])["runs"][0]["recorded"]["loss"]
+    assert json.loads(command("report", run, "--json", "--out", run / "report.html")[1])["runs"][0][
+        "recorded"
+    ]["loss"]
 
 
 def test_what_could_not_resume_is_refused(run):

@@ -1,6 +1,7 @@
 #include "checkpoint/mirror/user_files.h"
 
 #include <c10/util/ScopeExit.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -40,11 +41,16 @@ bool is_plain_text(const std::string& name) {
          std::ranges::none_of(name, [](unsigned char c) { return c < ' '; });
 }
 
-/// A checkout or a home directory holds much that has nothing to do with the run.
+/// A checkout, a home or a working directory holds much that has nothing to do with the run.
 bool is_workspace(FileSystem& disk, const Path& directory) {
+  const auto contains = [&](const Path& other) {
+    std::error_code unknown;
+    const Path way = std::filesystem::relative(other, directory, unknown);
+    return !way.empty() && *way.begin() != "..";
+  };
   const char* home = std::getenv("HOME");
-  return disk.exists(directory / ".git") ||
-         (home != nullptr && *home != '\0' && absolute_directory(home) == directory);
+  return disk.exists(directory / ".git") || contains(".") ||
+         (home != nullptr && *home != '\0' && contains(home));
 }
 
 /// The generation of the last job that trained on this disk, or 0. Checkpoints do not tell, since a
@@ -58,7 +64,10 @@ int64_t last_job_on(const RunDirectory& run) {
 }  // namespace
 
 bool UserFiles::is_wanted(const std::string& top_name) const {
-  return !is_dlrts_own(top_name) && (!only_ || std::ranges::count(*only_, top_name) > 0);
+  const auto matches = [&](const std::string& pattern) {
+    return pattern == top_name || fnmatch(pattern.c_str(), top_name.c_str(), 0) == 0;
+  };
+  return !is_dlrts_own(top_name) && (!only_ || std::ranges::any_of(*only_, matches));
 }
 
 void UserFiles::skip(const std::string& name, std::string_view why) {
@@ -93,7 +102,15 @@ void UserFiles::scan(const std::string& folder, Objects& found) {
 }
 
 UserFiles::Changes UserFiles::find_changes(const Listing& listing) {
-  if (!only_ && is_workspace(run_.disk(), run_.path())) return {};
+  if (!only_ && is_workspace(run_.disk(), run_.path())) {
+    if (skipped_.insert("").second) {
+      log_info(
+          "only checkpoints are mirrored from {}, which is a working or a home directory or a "
+          "checkout. To add other files, name them in mirror_files=.",
+          run_.path().string());
+    }
+    return {};
+  }
   Objects found;
   scan("", found);
   if (found.size() > most_files) {

@@ -1,6 +1,7 @@
 #include "checkpoint/restore/location.h"
 
 #include "checkpoint/mirror/fetch.h"
+#include "checkpoint/mirror/run_identity.h"
 #include "checkpoint/run/foreign_files.h"
 #include "checkpoint/save/standalone_directory.h"
 #include "storage/scratch.h"
@@ -61,6 +62,7 @@ std::string Location::find_in_mirror(const Choice& choice) const {
 
   const std::unique_ptr<Store> store = open_store(mirror, run->shared_disk());
   try {
+    common_run_id(*run, *store, list_store(*store));
     const auto id =
         checkpoint ? named : CheckpointFinder(*run, store.get(), ranks_).first_choice(choice);
     return id && !is_whole(*id) ? fmt::format("{}/{}", store->location, id->name()) : "";

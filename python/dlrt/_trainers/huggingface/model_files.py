@@ -2,12 +2,14 @@
 
 import copy
 import json
+import sys
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from dlrt._state.adapter import Adapter
@@ -71,9 +73,9 @@ class _ModelFilesAdapter(Adapter):
 
 
 def is_exportable(model: object) -> bool:
-    has_config = hasattr(getattr(model, "config", None), "save_pretrained")
-    return bool(getattr(model, "peft_config", None)) or (
-        has_config and hasattr(model, "save_pretrained")
+    peft = sys.modules.get("peft")
+    return isinstance(model, PreTrainedModel) or (
+        peft is not None and isinstance(model, peft.PeftModel)
     )
 
 

@@ -13,17 +13,17 @@ from dlrt._spot import Action, SpotWatcher
 from dlrt._trainers.job import make_durable
 
 MARK = "dlrt"
-"""Among a folder's callback states: dlrt's checkpoints stood beside it, and are more exact."""
+"""Among a folder's callback states: dlrt saved at that step too, and more exactly."""
 
 
 def newest_folder(directory: Path) -> str | None:
     """The Trainer writes trainer_state.json last, so a save that was cut short has none."""
-    paths = directory.glob("checkpoint-*")
+    paths, is_run = directory.glob("checkpoint-*"), any(directory.glob(".generation-*"))
     numbered = [path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name)]
     for path in sorted(numbered, key=lambda path: -int(path.name.partition("-")[2])):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
             state = json.loads((path / "trainer_state.json").read_bytes())
-            if MARK not in (state.get("stateful_callbacks") or ()):
+            if not is_run or MARK not in (state.get("stateful_callbacks") or ()):
                 return str(path)
     return None
 

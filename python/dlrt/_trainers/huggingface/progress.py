@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
-from transformers.integrations import TensorBoardCallback
+from transformers.integrations.integration_utils import TensorBoardCallback
 from transformers.trainer_callback import ExportableState
 
 _RUN_FIELDS = (
@@ -77,6 +78,20 @@ def restore_state(trainer: Any, saved: dict[str, Any]) -> None:
             if logs["step"] == state.global_step:
                 values = {name: value for name, value in logs.items() if name != "step"}
                 board.on_log(trainer.args, state, trainer.control, values)
+
+
+def forget_lost_best(trainer: Any) -> None:
+    """After a notice, dlrt's checkpoint is uploaded first, and the time may then run out."""
+    state = trainer.state
+    folder = state.best_model_checkpoint
+    is_lost = bool(folder) and not any(Path(folder).glob("**/*model*"))
+    if trainer.dlrt_job.as_on_rank_0(is_lost):
+        warnings.warn(
+            f"the best model so far, {folder}, has been lost. The best of the evaluations that are "
+            "still to come takes its place.",
+            stacklevel=1,
+        )
+        state.best_model_checkpoint = state.best_metric = state.best_global_step = None
 
 
 def restore_loop(trainer: Any, saved: dict[str, Any]) -> None:

@@ -76,12 +76,12 @@ class Resuming(Trainer):
         loop = self._dlrt
         has_checkpoint = loop.job.has_checkpoint()
         source = None if has_checkpoint else source
-        start = super()._init_training_state(max_steps, updates_an_epoch, epochs, source, trial)  # type: ignore[no-untyped-call]
+        start = super()._init_training_state(max_steps, updates_an_epoch, epochs, source, trial)
         self.state.stateful_callbacks[MARK] = {}  # type: ignore[index, call-overload]
         model, loader = super()._prepare_for_training(max_steps, loop.loader, source)  # type: ignore[no-untyped-call]
         loop.loader = Resumable(loader, DataLoader.from_torch(loader))
         loop.prepared = model, loop.loader
-        loop.job.open(self._dlrt_state(model), self._dlrt_capture)
+        loop.job.open(self._dlrt_state(model), self._dlrt_capture, ["checkpoint-*", "runs"])
         loop.saved = loop.job.restore() if has_checkpoint else None
         if loop.saved is not None:
             progress.restore_state(self, loop.saved)
@@ -103,7 +103,7 @@ class Resuming(Trainer):
 
     def _dlrt_batching(self) -> list[int | None]:
         loader = self._dlrt.loader
-        length = len(loader) if has_length(loader) else None  # type: ignore[no-untyped-call]
+        length = len(loader) if has_length(loader) else None
         accumulation = self.args.gradient_accumulation_steps
         return [self.args.world_size, self._train_batch_size, accumulation, length]
 
@@ -154,6 +154,7 @@ class Resuming(Trainer):
             given = [arguments[name] for name in names]
             tail = self._tr_loss, place.grad_norm, *given, loop.began, place.learning_rate
             self._dlrt_finish_step(*tail)
+        progress.forget_lost_best(self)
         is_epoch_over = place.updates >= arguments["num_update_steps_per_epoch"]
         if place.phase == _AFTER_EPOCH or (
             place.phase == _FINISHED and (is_epoch_over or self.control.should_training_stop)
@@ -193,7 +194,7 @@ class Resuming(Trainer):
             meter.record(samples=samples_in(inputs))
         return loss
 
-    def _maybe_log_save_evaluate(  # type: ignore[override]
+    def _maybe_log_save_evaluate(
         self,
         loss: Any,
         grad_norm: Any,
@@ -221,7 +222,7 @@ class Resuming(Trainer):
         )
 
     def _dlrt_finish_step(self, *arguments: Any) -> None:
-        if not self.control.should_evaluate:
+        if not self.control.should_evaluate and not self.control.should_save:
             return super()._maybe_log_save_evaluate(*arguments)
         with self._dlrt.job.evaluating() as self._dlrt.metrics:
             return super()._maybe_log_save_evaluate(*arguments)
@@ -238,11 +239,12 @@ class Resuming(Trainer):
         shield_workers_of(loader := super().get_eval_dataloader(*args, **options))
         return loader
 
-    def _finalize_training(self, trial: Any, samples: Any, start_time: float) -> Any:  # type: ignore[override]
+    def _finalize_training(self, trial: Any, samples: Any, start_time: float) -> Any:
         """It saves before the Trainer loads the best model."""
         loop = self._dlrt
         if loop.saved is not None:  # The arguments now ask for fewer epochs than have been run.
             progress.restore_loop(self, loop.saved)
+            progress.forget_lost_best(self)
         loop.place.phase = _FINISHED
         loop.job.manager.save(self.state.global_step)
         return super()._finalize_training(trial, samples, loop.began)  # type: ignore[no-untyped-call]

@@ -13,8 +13,8 @@ from dlrt._loader import DataLoader
 from dlrt._loader.resumable import Resumable
 from dlrt._log import logger
 from dlrt._state import shards
-from dlrt._trainers.job import Job
-from dlrt._trainers.lightning import logs, progress
+from dlrt._trainers.job import Job, get_generators, set_generators
+from dlrt._trainers.lightning import logs, outputs, progress
 from dlrt._trainers.lightning.own_checkpoints import resume_from_newest
 
 
@@ -29,11 +29,14 @@ class Fit:
         self._loaders: list[DataLoader] = []
         self._before_prefetch: list[Any] | None = None
         self._is_finished = False
+        self._epoch = 0
+        self._loaders_origin: dict[str, Any] | None = None
+        self._outputs = outputs.Outputs(trainer.lightning_module)
 
         has_checkpoint = job.has_checkpoint()
         if not has_checkpoint:
             resume_from_newest(trainer, job.directory)
-        job.open(self._state(), self._capture, **self._mirrored_files())
+        job.open(self._state(), self._capture, self._own_folders())
         if has_checkpoint and (saved := job.restore()):
             progress.restore(trainer, saved)
             logs.continue_logs(trainer, saved["logs"], saved["is_finished"])
@@ -51,16 +54,13 @@ class Fit:
                     state[f"{kind}_{number}" if number else kind] = each
         return state
 
-    def _mirrored_files(self) -> dict[str, Any]:
-        """Lightning's default directory is the working one, which holds much more than the run."""
+    def _own_folders(self) -> list[str]:
         trainer, directory = self._trainer, self.job.directory
-        if not Path.cwd().is_relative_to(directory):
-            return {}
         folders = [getattr(each, "log_dir", None) for each in trainer.loggers]
         folders += [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
         paths = (Path(folder).absolute() for folder in folders if folder)
         inside = [path.relative_to(directory) for path in paths if directory in path.parents]
-        return dict(mirror_files=[path.parts[0] for path in inside if path.parts[0][0] != "."])
+        return [path.parts[0] for path in inside if not path.parts[0].startswith(".")]
 
     def _has_gradients_to_keep(self) -> bool:
         module = self._trainer.lightning_module
@@ -81,10 +81,27 @@ class Fit:
             logs=logs.capture(self._trainer),
             gradients=progress.capture_gradients(self._trainer) if keeps_gradients else [],
             loaders=self._before_prefetch or [loader.state_dict() for loader in self._loaders],
+            loaders_origin=self._loaders_origin,
+            outputs=self._outputs.capture(),
             batching=self._batching(),
             is_finished=self._is_finished,
             ended_epoch=self._loop._num_ready_batches_reached(),
         )
+
+    @contextlib.contextmanager
+    def making_loaders(self) -> Iterator[None]:
+        """`train_dataloader()` may depend on the epoch, or split the data at random. A resumed job
+        therefore calls it as the last job did."""
+        counter = self._trainer.fit_loop.epoch_progress.current
+        self._epoch = counter.completed
+        now = dict(epoch=self._epoch, generators=get_generators())
+        origin = self._loaders_origin = (self.saved or {}).get("loaders_origin") or now
+        set_generators(origin["generators"])
+        counter.completed = origin["epoch"]
+        try:
+            yield
+        finally:
+            counter.completed = self._epoch
 
     def adopt(self, combined: Any) -> None:
         """Has a new `CombinedLoader` read through dlrt's loaders, from the right place."""
@@ -98,6 +115,7 @@ class Fit:
         if saved is not None and saved["batching"] == self._batching():
             for loader, state in zip(self._loaders, saved["loaders"], strict=True):
                 loader.load_state_dict(state)
+            self._before_prefetch = saved["loaders"]  # The job may save before it takes a batch.
             return
         if saved is not None:
             logger.info(
@@ -108,7 +126,7 @@ class Fit:
         is_inside = self.is_inside_epoch() if saved else self._trainer.fit_loop.restarting
         for original, each in zip(originals, combined.flattened, strict=True):
             if each is not original or saved or not self._trainer.fit_loop.restarting:
-                each.set_epoch(self._trainer.current_epoch)
+                each.set_epoch(self._epoch)
             if each is not original and is_inside:
                 each.batches_to_skip = done % (_length(each) or done + 1)
 
@@ -146,6 +164,7 @@ class Fit:
         self._loop._results.clear()
         logs.restore_metrics(trainer, saved["logs"])
         progress.restore_gradients(trainer, saved["gradients"])
+        self._outputs.restore(saved["outputs"])
         self.saved = None
         self.job.resume()
 
@@ -157,8 +176,10 @@ class Fit:
 
     def note_fetch(self) -> None:
         """Lightning holds one batch back if it does not know how many there are."""
-        if self._trainer.fit_loop._data_fetcher.length is None:
-            self._before_prefetch = [loader.state_dict() for loader in self._loaders]
+        holds_back = self._trainer.fit_loop._data_fetcher.length is None
+        self._before_prefetch = (
+            [each.state_dict() for each in self._loaders] if holds_back else None
+        )
 
     @contextlib.contextmanager
     def after_batch(self, validates: bool) -> Iterator[None]:

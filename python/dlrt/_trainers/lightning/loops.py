@@ -8,7 +8,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 from dlrt._loader.foreign import shield_workers_of
 from dlrt._trainers.lightning.fit import Fit
@@ -56,6 +58,13 @@ class ShieldedEvaluationLoop(_EvaluationLoop):
 
 class _ResumingFitLoop(_FitLoop):
     fit: Fit
+
+    def setup_data(self) -> None:
+        # A resumed epoch goes on with the loaders that it began with.
+        is_due = self._should_reload_train_dl and self.fit.saved is None
+        if self._combined_loader is None or is_due:
+            with self.fit.making_loaders():
+                super().setup_data()
 
     def _load_combined_loader_states(self) -> None:
         super()._load_combined_loader_states()

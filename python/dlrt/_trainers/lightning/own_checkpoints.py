@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +19,8 @@ def unsupported_strategy(trainer: Trainer) -> str | None:
     """The name of one whose state dlrt cannot save."""
     if isinstance(trainer.strategy, DeepSpeedStrategy):
         return "DeepSpeed"
+    if any(isinstance(each, ModelPruning) for each in trainer.callbacks):  # type: ignore[attr-defined]
+        return "ModelPruning"  # It renames the weights as training goes on.
     return "FSDP1" if isinstance(trainer.strategy, FSDPStrategy) else None
 
 

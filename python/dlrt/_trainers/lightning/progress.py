@@ -19,7 +19,7 @@ _WEIGHTS = "the module's state_dict"
 
 
 def _counters(loop: Any, prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in vars(loop).items():
         if isinstance(value, _Loop):
             found |= _counters(value, f"{prefix}{name}.")
@@ -46,6 +46,12 @@ def _hooks_checkpoint(trainer: Any) -> dict[str, Any]:
         "state_dict": trainer.lightning_module.state_dict(),
         "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
         "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+        "loops": {
+            "fit_loop": {
+                name: each.state_dict() for name, each in _counters(trainer.fit_loop).items()
+            }
+        },
+        "hyper_parameters": dict(trainer.lightning_module.hparams),
     }
 
 
@@ -58,7 +64,7 @@ def _from_hooks(trainer: Any) -> dict[str, Any]:
     return {
         key: _WEIGHTS if value is weights else value
         for key, value in checkpoint.items()
-        if key not in ("optimizer_states", "lr_schedulers")
+        if key not in ("optimizer_states", "lr_schedulers", "loops", "hyper_parameters")
     }
 
 
