@@ -35,6 +35,7 @@ class SpotCallback(Callback):
             checkpoints and the other files of the run's directory.
         meter: Whether to keep a log for `dlrt report`, or the `dlrt.Meter` to keep it with.
         every_steps: Also saves at each multiple of this step.
+        state: More objects that training changes, by name, as for a `dlrt.CheckpointManager`.
         **options: Those of `dlrt.SpotWatcher`, and those of `dlrt.CheckpointManager` for timed
             saves, retention, the mirror, `skip_unchanged` and `staging_bytes`.
     """
@@ -46,10 +47,11 @@ class SpotCallback(Callback):
         mirror: str | os.PathLike[str] | None = None,
         meter: Meter | bool = True,
         every_steps: int | None = None,
+        state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         self._directory = None if directory is None else local_directory("directory", directory)
-        self._options = Options(mirror, meter, every_steps, options)
+        self._options = Options(mirror, meter, every_steps, state, options)
         self._job: Job | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -34,6 +34,7 @@ class SpotCallback(TrainerCallback):
             checkpoints and the other files of `output_dir`.
         meter: Whether to keep a log for `dlrt report`, or the `dlrt.Meter` to keep it with.
         every_steps: Also saves at each multiple of this step.
+        state: More objects that training changes, by name, as for a `dlrt.CheckpointManager`.
         **options: Those of `dlrt.SpotWatcher`, and those of `dlrt.CheckpointManager` for timed
             saves, retention, the mirror, `skip_unchanged` and `staging_bytes`.
     """
@@ -44,9 +45,10 @@ class SpotCallback(TrainerCallback):
         mirror: str | os.PathLike[str] | None = None,
         meter: Meter | bool = True,
         every_steps: int | None = None,
+        state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._options = Options(mirror, meter, every_steps, options)
+        self._options = Options(mirror, meter, every_steps, state, options)
         self._trainer: Any = None
 
     def on_init_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
@@ -67,8 +69,9 @@ class SpotCallback(TrainerCallback):
     def _taking_over(self, trainer: Any, given: Any) -> Iterator[str | None]:
         """Gives the folder of the Trainer's to start from, if any."""
         directory = local_directory("output_dir", trainer.args.output_dir or ".")
-        strategy, folder = unsupported_strategy(trainer), newest_folder(directory)
         with Job(directory, self._options) as job:
+            strategy = unsupported_strategy(trainer)
+            folder = newest_folder(directory if strategy else job.directory)
             has_checkpoint = not strategy and job.has_checkpoint()
             if given is False and (has_checkpoint or folder):
                 raise ValueError(

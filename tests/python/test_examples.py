@@ -83,8 +83,13 @@ def test_lightning_passes_a_drill_that_loses_the_disk(request, ranks, parallel):
 @long_form
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["full", "lora"])
-def test_hugging_face_passes_a_drill_that_loses_the_disk(request, text, ranks, lora):
+def test_hugging_face_passes_a_drill_that_loses_the_disk(request, text, ranks, lora, tmp_path):
+    import transformers
+
+    for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
+        kind.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)  # Ranks get no DNS.
     options = [text, "--mirror", "{mirror}", "--steps", 6, "--context", 16, *lora]
+    options += ["--model", tmp_path]
     assert (
         drilled("validation loss", 1, 1, "hugging_face.py", *options, **on_s3(request, ranks)) < 6
     )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ PROGRESS = "dlrt.trainer"
 
 FINAL_MODEL = "final-model"
 """A checkpoint beside the drill's page."""
+
+
+_finished_here: set[Path] = set()
 
 
 class _Manager(CheckpointManager):
@@ -57,7 +61,10 @@ class Job(contextlib.ExitStack):
 
     def __init__(self, directory: Path, options: Options) -> None:
         super().__init__()
-        self.directory, self.options = directory, options
+        self.options = options
+        self.directory, self._mirror = options.places(directory)
+        self._evaluated: list[Any] = [None, {}]
+        """The step and the metrics of the last evaluation."""
         self.meter: Meter | None = None
         self._is_shared = options.for_watcher.get("distributed", rank_and_size()[1] > 1)
         self._is_evaluating = False
@@ -65,8 +72,7 @@ class Job(contextlib.ExitStack):
     def has_checkpoint(self) -> bool:
         found = False
         if rank_and_size()[0] == 0 or not self._is_shared:
-            mirror = self.options.mirror
-            with _Manager(self.directory, {}, mirror=mirror, distributed=False) as looking:
+            with _Manager(self.directory, {}, mirror=self._mirror, distributed=False) as looking:
                 # Several disks may have one between them, which only a restore can tell.
                 found = bool(looking.steps()) or any(self.directory.glob("step-*/manifest.json"))
         return bool(self.as_on_rank_0(found))
@@ -77,6 +83,8 @@ class Job(contextlib.ExitStack):
         """`capture` gives the trainer's progress. It may be called at any time from now on. Of a
         working directory, which holds much more than the run, only `own_files` are mirrored."""
         options = self.options
+        if taken := ", ".join(state.keys() & options.state.keys()):
+            raise ValueError(f"SpotCallback saves {taken} by itself. Use another name in state=.")
         self.push(functools.partial(self._show_drill, state["model"]))
         is_working_directory = Path.cwd().is_relative_to(self.directory.resolve())
         defaults = dict(keep_last=2, mirror_files=own_files if is_working_directory else True)
@@ -85,14 +93,16 @@ class Job(contextlib.ExitStack):
         if options.meter:
             given = options.meter
             self.meter = Meter(self.directory, progress=False) if given is True else given
-        self._progress = _Progress(lambda: capture() | dict(directory=str(self.directory)))
+        self._progress = _Progress(
+            lambda: capture() | dict(directory=str(self.directory), evaluated=self._evaluated)
+        )
         more: dict[str, Any] = defaults | options.for_manager
         manager = _Manager(
             self.directory,
-            {**state, PROGRESS: self._progress},
+            {**state, **options.state, PROGRESS: self._progress},
             every_steps=options.every_steps,
             watcher=self.watcher,
-            mirror=options.mirror,
+            mirror=self._mirror,
             # A save that had to be taken again would find the trainer somewhere else in its loop.
             overlap="none",
             distributed=self._is_shared,
@@ -113,6 +123,16 @@ class Job(contextlib.ExitStack):
         progress = self._progress.restored
         if self._is_shared and not self._on_all_ranks(progress is not None):
             progress = self.as_on_rank_0(progress)  # There are more ranks than there were.
+        if progress is not None:
+            self._evaluated = progress["evaluated"]
+        if self.directory in _finished_here:
+            _finished_here.remove(self.directory)
+            warnings.warn(
+                f"this process has already finished the run in {self.directory}, whose weights are "
+                "now restored. If this is another run, such as the next fold, give it a directory "
+                "and a mirror of its own.",
+                stacklevel=1,
+            )
         return progress and _moved(progress, progress["directory"], str(self.directory))
 
     def resume(self) -> None:
@@ -135,8 +155,18 @@ class Job(contextlib.ExitStack):
                 yield metrics
             finally:
                 self._is_evaluating = False
-            if scalars := {name: value for name, value in metrics.items() if _is_scalar(value)}:
+            if scalars := {
+                name: float(value) for name, value in metrics.items() if _is_scalar(value)
+            }:
                 saved.record(**scalars)
+                self._evaluated = [self.manager.current_step, scalars]
+
+    def finish(self, step: int) -> None:
+        saved = self.manager.save(step)
+        if self._evaluated[0] == step:  # This checkpoint may outlast the evaluation's own.
+            saved.record(**self._evaluated[1])
+        _finished_here.add(self.directory)
+        self.options.stage += 1
 
     def poll(self) -> None:
         if self._is_evaluating:

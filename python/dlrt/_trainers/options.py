@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,10 @@ class Options:
         mirror: str | os.PathLike[str] | None,
         meter: Meter | bool,
         every_steps: int | None,
+        state: Mapping[str, Any] | None,
         others: dict[str, Any],
     ) -> None:
-        known = ("mirror", "meter", "every_steps", *_FOR_MANAGER, *_FOR_WATCHER)
+        known = ("mirror", "meter", "every_steps", "state", *_FOR_MANAGER, *_FOR_WATCHER)
         for name in others.keys() - known:
             close = difflib.get_close_matches(name, known, 1)
             advice = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(known)}."
@@ -46,15 +48,25 @@ class Options:
         self.mirror = None if mirror is None else location(mirror)
         self.meter = meter
         self.every_steps = every_steps
+        self.state = dict(state or {})
+        self.stage = 1
+        """A trainer may be run again once it has finished, as with other data."""
         self.for_watcher = {name: others[name] for name in _FOR_WATCHER if name in others}
         self.for_manager = {name: others[name] for name in _FOR_MANAGER if name in others}
 
+    def places(self, directory: Path) -> tuple[Path, str | None]:
+        """This stage's directory and mirror."""
+        if self.stage == 1:
+            return directory, self.mirror
+        name = f"stage-{self.stage}"
+        return directory / name, self.mirror and f"{self.mirror.rstrip('/')}/{name}"
+
     def refuse_without_manager(self, strategy: str) -> None:
-        if self.mirror or self.for_manager or isinstance(self.meter, Meter):
+        if self.mirror or self.state or self.for_manager or isinstance(self.meter, Meter):
             raise ValueError(
                 f"dlrt cannot save the state of {strategy}, so SpotCallback uses the trainer's own "
-                "checkpoints, and takes no mirror, meter or option of CheckpointManager. Leave "
-                "those out and train in a directory that outlives the instance, or do without it."
+                "checkpoints, and takes no mirror, meter, state or option of CheckpointManager. "
+                "Leave those out and train in a directory that outlives the instance, or do without it."
             )
 
 

@@ -109,11 +109,14 @@ def fit(run, happenings=None, spot=(), data=shuffled, callbacks=list, manual=Fal
             optimizer = torch.optim.AdamW(self.parameters(), 0.05)
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
             decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            if not has_plateau:
+                return [optimizer], [decay]
             return [optimizer], [dict(scheduler=plateau, monitor="loss_epoch"), decay]
 
     lightning.seed_everything(0, verbose=False)
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
     spot_keeps_lists = options.pop("lists", False)
+    has_plateau = options.pop("plateau", True)
     source = options.pop("ckpt_path", None)
     trainer = lightning.Trainer(
         default_root_dir=run,
@@ -169,6 +172,12 @@ def best():
     return [ModelCheckpoint(monitor="val")]
 
 
+def swa():
+    from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+    return [StochasticWeightAveraging(0.01, 2, 2, device=None)]
+
+
 def averaging():
     from lightning.pytorch.callbacks import WeightAveraging
 
@@ -188,6 +197,7 @@ SETTINGS = {
     "no loader": dict(data=lambda: torch.randn(5, 2, 3), reload_dataloaders_every_n_epochs=1),
     "manual": dict(manual=True),
     "averaging": dict(callbacks=averaging),
+    "swa": dict(callbacks=swa, max_epochs=3, plateau=False),
 }
 
 
@@ -225,6 +235,17 @@ def test_a_finished_run_goes_on_when_it_is_given_longer(first, tmp_path):
     longer, straight = fit(tmp_path / "a"), fit(tmp_path / "b")
     assert seen + longer.seen == straight.seen
     assert (longer.global_step, longer.current_epoch) == (10, 2)
+
+
+def test_a_kill_leaves_no_second_version_of_lightnings_checkpoints(tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    def files(run, happenings):
+        options = dict(callbacks=lambda: [ModelCheckpoint(monitor="val", save_last=True)])
+        until_finished(lambda: fit(tmp_path / run, happenings, **options))
+        return sorted(path.name for path in (tmp_path / run).rglob("*.ckpt"))
+
+    assert files("a", {7: crash}) == files("b", None)
 
 
 def test_a_notice_ends_a_long_validation(run):

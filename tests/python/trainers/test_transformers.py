@@ -180,6 +180,32 @@ def test_a_finished_run_goes_on_when_it_is_given_more_steps(first, tmp_path):
     assert_same(longer.model.state_dict(), train("b", 8).model.state_dict())
 
 
+def test_a_second_call_is_a_stage_of_its_own_and_another_trainer_is_warned(tmp_path):
+    def both(run, happenings):
+        trainer = trainer_for(tmp_path / run, happenings, max_steps=3)
+        trainer.train()
+        trainer.model.net[0].bias.data.zero_()
+        happenings |= happenings.pop("then", {})
+        trainer.train()
+        return trainer
+
+    with pytest.raises(dlrt.Preempted):
+        both("a", {"then": {2: notice}})
+    with pytest.warns(UserWarning, match="has already finished the run"):
+        resumed = both("a", {})
+    straight = both("b", {})
+    assert (resumed.taken, straight.taken) == ([3], [1, 2, 3, 1, 2, 3])
+    assert_same(resumed.model.state_dict(), straight.model.state_dict())
+
+
+def test_more_state_and_the_last_metrics_outlast_a_rerun(run):
+    for extra in (torch.ones(2), restored := torch.zeros(2)):
+        spot = dict(state=dict(extra=extra))
+        trainer_for(run, spot=spot, eval_strategy="steps", eval_steps=6).train()
+    trainer_for(run, spot=spot).train()
+    assert restored.all() and dlrt.load(run, dlrt.Best("eval_loss"), only="extra")
+
+
 def test_a_notice_ends_a_long_evaluation(run):
     trainer = trainer_for(run, {"evaluating 2": notice}, eval_strategy="steps", eval_steps=2)
     assert stopped(trainer).predicted == 1

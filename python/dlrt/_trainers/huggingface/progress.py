@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import send_to_device
 from transformers.integrations.integration_utils import TensorBoardCallback
 from transformers.trainer_callback import ExportableState
 
@@ -26,6 +27,9 @@ _SUMS = (
     "current_flos",
 )
 
+_OF_TRL = ("_step", "_buffered_inputs", "_total_train_tokens")
+"""TRL's trainers keep completions for several steps, and sums for their logs."""
+
 
 def _stateful_callbacks(trainer: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
@@ -43,6 +47,11 @@ def _tensorboard(trainer: Any) -> Any:
     return next((each for each in callbacks if isinstance(each, TensorBoardCallback)), None)
 
 
+def _trl_metrics(trainer: Any) -> dict[str, Any]:
+    metrics = getattr(trainer, "_metrics", None)
+    return metrics if isinstance(metrics, dict) and metrics.keys() == {"train", "eval"} else {}
+
+
 def _absolute(path: str | None) -> str | None:
     return path and str(Path(path).absolute())
 
@@ -57,6 +66,8 @@ def capture(trainer: Any) -> dict[str, Any]:
         control=dataclasses.asdict(trainer.control),
         callbacks={name: each.state().get("attributes", {}) for name, each in callbacks},
         sums={name: getattr(trainer, name, 0) for name in _SUMS},
+        trl={name: vars(trainer)[name] for name in _OF_TRL if name in vars(trainer)},
+        trl_metrics={mode: dict(values) for mode, values in _trl_metrics(trainer).items()},
         loss=getattr(trainer, "_tr_loss", None),
         tensorboard=_absolute(getattr(_tensorboard(trainer), "logging_dir", None)),
     )
@@ -97,6 +108,9 @@ def forget_lost_best(trainer: Any) -> None:
 def restore_loop(trainer: Any, saved: dict[str, Any]) -> None:
     """Once the Trainer and the callbacks have reset what they reset."""
     vars(trainer).update(saved["sums"])
+    vars(trainer).update(send_to_device(saved["trl"], trainer.args.device))
+    for mode, values in _trl_metrics(trainer).items():
+        values.update(saved["trl_metrics"].get(mode, {}))
     trainer._tr_loss.copy_(saved["loss"])
     for name, callback in _stateful_callbacks(trainer).items():
         for attribute, value in saved["callbacks"].get(name, {}).items():

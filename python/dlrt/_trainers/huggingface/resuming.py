@@ -96,6 +96,8 @@ class Resuming(Trainer):
         state = dict(model=model, optimizer=self.optimizer, scheduler=self.lr_scheduler)
         if self.accelerator.scaler is not None:
             state["scaler"] = self.accelerator.scaler
+        if getattr(self.args, "sync_ref_model", False):  # TRL then trains that too.
+            state["ref_model"] = self.ref_model  # type: ignore[attr-defined]
         inner = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if is_exportable(inner):
             state["huggingface"] = ModelFiles(inner, self.processing_class)
@@ -246,5 +248,5 @@ class Resuming(Trainer):
             progress.restore_loop(self, loop.saved)
             progress.forget_lost_best(self)
         loop.place.phase = _FINISHED
-        loop.job.manager.save(self.state.global_step)
+        loop.job.finish(self.state.global_step)
         return super()._finalize_training(trial, samples, loop.began)  # type: ignore[no-untyped-call]

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ProgressBar,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -14,7 +18,7 @@ from dlrt._loader.resumable import Resumable
 from dlrt._log import logger
 from dlrt._state import shards
 from dlrt._trainers.job import Job, get_generators, set_generators
-from dlrt._trainers.lightning import logs, outputs, progress
+from dlrt._trainers.lightning import logs, outputs, progress, savers
 from dlrt._trainers.lightning.own_checkpoints import resume_from_newest
 
 
@@ -39,6 +43,7 @@ class Fit:
         job.open(self._state(), self._capture, self._own_folders())
         if has_checkpoint and (saved := job.restore()):
             progress.restore(trainer, saved)
+            savers.reuse_lost_names(trainer, job, saved["savers"])
             logs.continue_logs(trainer, saved["logs"], saved["is_finished"])
             self.saved = saved
         self._global_step: int = trainer.global_step
@@ -149,7 +154,9 @@ class Fit:
                 counter.completed -= 1
         module = trainer.lightning_module
         for callback in trainer.callbacks:
-            if isinstance(callback, ProgressBar | GradientAccumulationScheduler):
+            if isinstance(
+                callback, ProgressBar | GradientAccumulationScheduler | StochasticWeightAveraging
+            ):
                 callback.on_train_epoch_start(trainer, module)
         call._call_lightning_module_hook(trainer, "on_train_epoch_start")
 
@@ -159,7 +166,8 @@ class Fit:
         if saved is None:
             return
         hooks = ("on_train_start", "on_train_epoch_start")
-        if any(is_overridden(hook, trainer.lightning_module) for hook in hooks):
+        averages = any(isinstance(each, StochasticWeightAveraging) for each in trainer.callbacks)
+        if averages or any(is_overridden(hook, trainer.lightning_module) for hook in hooks):
             self.job.restore()
         self._loop._results.clear()
         logs.restore_metrics(trainer, saved["logs"])
@@ -200,7 +208,7 @@ class Fit:
     def finish(self) -> None:
         """Before `on_train_end`, in which callbacks may put other weights in the module."""
         self._is_finished = True
-        self.job.manager.save(self._step)
+        self.job.finish(self._step)
 
 
 def _length(loader: Any) -> int | None:

@@ -109,6 +109,10 @@ def _reopen(logger: Any, step: int) -> None:
     """Lightning's writer would delete the file that it finds."""
     folder = Path(logger.log_dir)
     file, rows = folder / "metrics.csv", list[dict[str, str]]()
+    # The mirror's copy is beside it if this job has logged before `fit`.
+    for copy in folder.glob("metrics.csv.job-*"):
+        if not file.exists() or copy.stat().st_size > file.stat().st_size:
+            copy.replace(file)
     if file.exists():
         with file.open(newline="") as stream:
             # A kill may have cut the last row short.

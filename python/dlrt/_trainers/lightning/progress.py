@@ -1,20 +1,15 @@
 """What Lightning keeps besides the module, the optimizers and the schedulers."""
 
-import re
-from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, Timer
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer import call
 
-_SAVER_FIELDS = (
-    "_last_global_step_saved",
-    "_last_checkpoint_saved",
-    "_defer_save_until_validation",
-)
+from dlrt._trainers.lightning import savers
+
 _WEIGHTS = "the module's state_dict"
 
 
@@ -26,10 +21,6 @@ def _counters(loop: Any, prefix: str = "") -> dict[str, Any]:
         elif name.endswith("progress"):
             found[prefix + name] = value
     return found
-
-
-def _savers(trainer: Any) -> dict[str, Any]:
-    return {each.state_key: each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)}
 
 
 def _is_out_of_time(trainer: Any) -> bool:
@@ -78,10 +69,7 @@ def capture(trainer: Any) -> dict[str, Any]:
         precision=trainer.precision_plugin.state_dict(),
         datamodule=None if datamodule is None else datamodule.state_dict(),
         hooks=_from_hooks(trainer),
-        savers={
-            key: {name: getattr(saver, name) for name in _SAVER_FIELDS}
-            for key, saver in _savers(trainer).items()
-        },
+        savers=savers.capture(trainer),
         syncs_buffers=getattr(trainer.model, "require_forward_param_sync", None),
     )
 
@@ -105,25 +93,15 @@ def restore(trainer: Any, saved: dict[str, Any]) -> None:
     weights = checkpoint["state_dict"]
     for key, value in saved["hooks"].items():
         checkpoint[key] = weights if isinstance(value, str) and value == _WEIGHTS else value
-    for key, saver in _savers(trainer).items():
-        vars(saver).update(saved["savers"].get(key, {}))
-        if _is_another_version(
-            saver.dirpath, old := checkpoint["callbacks"].get(key, {}).get("dirpath")
-        ):
-            saver.dirpath = old
+    savers.restore(trainer, saved["savers"], checkpoint["callbacks"])
+    for each in trainer.callbacks:
+        if isinstance(each, StochasticWeightAveraging):  # Its last epoch sets that for its end.
+            each._accumulate_grad_batches = trainer.accumulate_grad_batches
     call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
     call._call_callbacks_on_load_checkpoint(trainer, checkpoint)
     call._call_callbacks_load_state_dict(trainer, checkpoint)
     has_more_time = saved["is_out_of_time"] and not _is_out_of_time(trainer)
     trainer.should_stop = saved["should_stop"] and not has_more_time
-
-
-def _is_another_version(new: str | None, old: str | None) -> bool:
-    """Whether they differ only in the number that a logger has chosen."""
-    if not new or not old:
-        return False
-    folders = (str(Path(path).absolute()) for path in (new, old))
-    return len({re.sub(r"/version_\d+/", "/", f"{folder}/") for folder in folders}) == 1
 
 
 def capture_gradients(trainer: Any) -> list[torch.Tensor | None]:
