@@ -66,7 +66,8 @@ class Options:
             raise ValueError(
                 f"dlrt cannot save the state of {strategy}, so SpotCallback uses the trainer's own "
                 "checkpoints, and takes no mirror, meter, state or option of CheckpointManager. "
-                "Leave those out and train in a directory that outlives the instance, or do without it."
+                "Leave those out and train in a directory that outlives the instance, or do "
+                "without it."
             )
 
 

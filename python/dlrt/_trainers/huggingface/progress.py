@@ -68,6 +68,7 @@ def capture(trainer: Any) -> dict[str, Any]:
         sums={name: getattr(trainer, name, 0) for name in _SUMS},
         trl={name: vars(trainer)[name] for name in _OF_TRL if name in vars(trainer)},
         trl_metrics={mode: dict(values) for mode, values in _trl_metrics(trainer).items()},
+        is_training=trainer.model.training,
         loss=getattr(trainer, "_tr_loss", None),
         tensorboard=_absolute(getattr(_tensorboard(trainer), "logging_dir", None)),
     )
@@ -111,6 +112,7 @@ def restore_loop(trainer: Any, saved: dict[str, Any]) -> None:
     vars(trainer).update(send_to_device(saved["trl"], trainer.args.device))
     for mode, values in _trl_metrics(trainer).items():
         values.update(saved["trl_metrics"].get(mode, {}))
+    trainer.model.train(saved["is_training"])  # TRL goes by that in what it logs.
     trainer._tr_loss.copy_(saved["loss"])
     for name, callback in _stateful_callbacks(trainer).items():
         for attribute, value in saved["callbacks"].get(name, {}).items():
