@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
@@ -39,6 +40,7 @@ class _Loop:
     job: Job
     place: _Place = field(default_factory=_Place)
     loader: Any = None
+    batches: Any = None
     prepared: Any = None
     step: int = 0
     """The last that the manager has heard of."""
@@ -146,7 +148,8 @@ class Resuming(Trainer):
             is_first = arguments["epoch"] == arguments["epochs_trained"]
             updates = arguments["steps_trained_in_current_epoch"] // accumulation if is_first else 0
             loop.place = _Place(epoch=arguments["epoch"], updates=updates)
-            return super()._run_epoch(**arguments)  # type: ignore[no-any-return, no-untyped-call]
+            loop.loader.batches_to_skip = updates * accumulation
+            return self._dlrt_run_epoch(arguments)
 
         place = loop.place
         progress.restore_loop(self, saved)
@@ -169,25 +172,29 @@ class Resuming(Trainer):
         # It may have been asked not to skip, which here takes no time.
         ignores, self.args.ignore_data_skip = self.args.ignore_data_skip, False
         try:
-            return super()._run_epoch(**arguments | resumed)  # type: ignore[no-any-return, no-untyped-call]
+            return self._dlrt_run_epoch(arguments | resumed)
         finally:
             self.args.ignore_data_skip = ignores
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not self._dlrt.job.manager.current_step:  # It starts from a folder of the Trainer's.
-            dataloader.batches_to_skip = num_batches
-        return dataloader
+    def _dlrt_run_epoch(self, arguments: dict[str, Any]) -> None:
+        """The Trainer is given an empty loader, since it would make another one to skip batches."""
+        loop = self._dlrt
+        loop.loader.set_epoch(arguments["epoch"])
+        loop.batches = iter(loop.loader)
+        nothing: Any = []
+        empty = torch.utils.data.DataLoader(nothing, generator=torch.Generator())
+        super()._run_epoch(**arguments | dict(train_dataloader=empty))  # type: ignore[no-untyped-call]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if checkpoint != _RESTORED:
             super()._load_rng_state(checkpoint)
 
-    def get_batch_samples(self, *args: Any, **options: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """The Trainer looks at whether to stop only after a step."""
         self.control.should_training_stop |= self.state.global_step >= self.state.max_steps
         if self.control.should_training_stop or self.control.should_epoch_stop:
             return [], None
-        return super().get_batch_samples(*args, **options)
+        return super().get_batch_samples(self._dlrt.batches, num_batches, device)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         loss = super().training_step(model, inputs, *args, **options)
