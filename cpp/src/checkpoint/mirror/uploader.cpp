@@ -145,6 +145,8 @@ void Uploader::work(Lock& lock, const RemoteRun::Owed& owed, const std::vector<E
                (owed.urgent.empty() ||
                 (files_due_ == FilesDue::BeforeCheckpoint && !hurried_ && !sent_files_last))) {
       sync_user_files(lock, !owed.urgent.empty());
+      // It may have had nothing to send, and so shows only that its own failure is over.
+      if (!sent_files_last) return;
     } else {
       // The newest and those that are pinned take turns, so that neither starves.
       const bool sends_newest =
