@@ -159,7 +159,8 @@ void UserFiles::upload(const Objects& changed, const std::stop_token& stop) {
       continue;
     }
     sent[name] = status;
-    if ((bytes += status.bytes) > largest_read_file) flush();
+    bytes += status.bytes;
+    if (bytes > largest_read_file) flush();
   }
   flush();
 }
