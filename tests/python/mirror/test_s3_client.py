@@ -174,10 +174,8 @@ def test_pruning_frees_a_versioned_bucket_or_says_why_not(may_delete, run, link)
     stored = [each["Key"] for each in client.list_object_versions(Bucket=name)["Versions"]]
     assert sum(key.endswith("model.safetensors") for key in stored) == (1 if may_delete else 8)
     assert (stored.count("a/meter.jsonl") < 5) == may_delete
-    assert (
-        json.loads(command("report", f"s3://{name}/a", "--json")[1])["runs"][0]["status"]
-        == "finished"
-    )
+    report = command("report", f"s3://{name}/a", "--json", "--out", run / "report.html")[1]
+    assert json.loads(report)["runs"][0]["status"] == "finished"
     assert sum("keeps versions" in str(each.message) for each in caught) == (0 if may_delete else 1)
 
 

@@ -223,6 +223,8 @@ def test_a_reader_that_a_live_run_overtakes_takes_a_regular_checkpoint(run, buck
 
     with dlrt.CheckpointManager(run, state, mirror=bucket, continuous_seconds=1e-3) as checkpoints:
         checkpoints.save(1)
+        checkpoints.wait()
         save_continuously()
         link.script = lambda head: overtake(head) if len(reads) < 4 else None
         assert not dlrt.load(bucket, only="w")["w"]["x"].any()
+    assert "step-00000001" not in reads[0]
