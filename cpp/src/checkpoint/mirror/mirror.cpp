@@ -152,7 +152,7 @@ void Mirror::check_claim() const {
   if (coordinator_.is_taken_over()) throw CheckpointError(coordinator_.progress().takeover);
 }
 
-std::string Mirror::wait_until_settled(Wait wait, StopSignal* watcher) {
+Mirror::WaitResult Mirror::wait_until_settled(Wait wait, StopSignal* watcher) {
   int64_t failures_seen = coordinator_.progress().failures;
   if (uploader_ && wait == Wait::Notice) uploader_->hurry(seconds_left(watcher));
   if (uploader_) uploader_->retry_now();
@@ -164,29 +164,30 @@ std::string Mirror::wait_until_settled(Wait wait, StopSignal* watcher) {
   std::optional<std::chrono::steady_clock::time_point> failing_since;
   while (!stopped_) {
     const MirrorProgress progress = coordinator_.progress();
-    if (progress.settled && (progress.pruned || wait != Wait::Pruning)) break;
+    if (progress.settled && (progress.pruned || wait != Wait::Pruning)) return {progress};
     const auto now = std::chrono::steady_clock::now();
     failing_since =
         progress.error.empty() ? std::nullopt : std::optional(failing_since.value_or(now));
     // Only a new failure ends the wait: after an old one, a retry may be going well.
     if (std::exchange(failures_seen, progress.failures) < progress.failures && failing_since) {
-      if (wait == Wait::Briefly) return "the last attempt failed";
+      if (wait == Wait::Briefly) return {progress, "the last attempt failed"};
       const double outage = std::chrono::duration<double>(now - *failing_since).count();
       if (is_overdue ||
           outage >= std::min(timeout_, progress.is_gone ? remounting_seconds : timeout_))
-        return fmt::format("it could not be written for {:.0f} s", outage);
+        return {progress, fmt::format("it could not be written for {:.0f} s", outage)};
     }
     if (const auto still = seconds_left(watcher); !is_overdue && still && *still <= margin) {
-      return "the preemption deadline was reached";
+      return {progress, "the preemption deadline was reached"};
     }
-    if (wait == Wait::Briefly && was_interrupted_) return "Ctrl-C ended the wait for it";
+    if (wait == Wait::Briefly && was_interrupted_)
+      return {progress, "Ctrl-C ended the wait for it"};
     was_interrupted_ = true;
     check_interrupt();
     was_interrupted_ = false;
     coordinator_.watch(true);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
-  return "";
+  return {coordinator_.progress()};
 }
 
 bool Mirror::still_has(const CheckpointId& id) const {
@@ -199,18 +200,18 @@ bool Mirror::still_has(const CheckpointId& id) const {
 
 std::optional<std::string> Mirror::await(const std::optional<CheckpointId>& wanted, Wait wait,
                                          StopSignal* watcher) {
-  const std::string cause = wait_until_settled(wait, watcher);
+  const auto [progress, cause] = wait_until_settled(wait, watcher);
   coordinator_.watch(false);
-  const MirrorProgress progress = coordinator_.progress();
   const std::string& detail = progress.takeover.empty() ? progress.error : progress.takeover;
-  const std::string why = cause + (cause.empty() || detail.empty() ? "" : ": ") + detail;
+  std::string why = cause + (cause.empty() || detail.empty() ? "" : ": ") + detail;
+  if (why.empty()) why = "the upload was cancelled";
   if (wanted && (!progress.newest || wanted->newer_than(*progress.newest))) {
     return fmt::format("step {} is in {}, but NOT in the mirror {}, {}. The cause: {}",
                        wanted->step, run_.path().string(), store_->location,
                        progress.newest
                            ? fmt::format("whose last upload was step {}", progress.newest->step)
                            : "which has no checkpoint",
-                       why.empty() ? "its upload was cancelled" : why);
+                       why);
   }
   if (wanted && progress.newest && progress.settled && uploader_ && !stopped_ &&
       !is_url(store_->location) && !still_has(*progress.newest)) {

@@ -63,8 +63,12 @@ class Mirror final : public CommitListener {
   Sent send(const SendRequest& request, const std::stop_token& stop);
   bool still_has(const CheckpointId& id) const;  ///< For a mirror in a directory.
 
-  /// Returns why it gave up, or an empty text.
-  std::string wait_until_settled(Wait wait, StopSignal* watcher);
+  struct WaitResult {
+    /// As it was when the wait ended. By now the uploader may have been given more to check.
+    MirrorProgress progress;
+    std::string cause;  ///< Why the wait was given up, or empty.
+  };
+  WaitResult wait_until_settled(Wait wait, StopSignal* watcher);
 
   const RunDirectory& run_;
   DeadlineEstimator& estimator_;
