@@ -82,7 +82,7 @@ spec:
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --master-addr=train-0.train
             - --master-port=29500
-            - --rdzv-conf=timeout=1800 # How many seconds to wait for the other pods.
+            - --rdzv-conf=timeout=1200 # Seconds to wait for the other pods.
             - train.py
             - --checkpoints=/scratch/run
             - --mirror=s3://BUCKET/runs/a
