@@ -78,6 +78,7 @@ nav:
       - docs/meter.md
       - docs/drill.md
       - docs/restarting.md
+      - docs/clusters.md
       - docs/host.md
       - docs/instances.md
       - docs/aws.md
