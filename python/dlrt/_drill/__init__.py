@@ -139,13 +139,11 @@ class _Drill:
             elif Path(mirror).exists():
                 Path(mirror).rename(copy)
             if not self.files:
-                return self._with_final_model(final_state.newest_checkpoints(copy), name)
+                directory = copy
         if self.files:
             return {str(file): final_state.weights_file(directory / file) for file in self.files}
-        return self._with_final_model(final_state.newest_checkpoints(directory), name)
-
-    def _with_final_model(self, runs: dict[str, Any], name: str) -> dict[str, Any]:
-        """A trainer's callback leaves the weights that training ended with."""
+        runs = final_state.newest_checkpoints(directory)
+        # A trainer's callback leaves the weights that training ended with.
         if runs and (final := self.script.work / FINAL_MODEL).exists():
             model = load_encoded(final.rename(f"{final}-{name}"), only="model")["state"]["model"]
             runs[max(runs)]["state"]["the model after training"] = model

@@ -17,6 +17,10 @@ def is_prepared(loader: object) -> bool:
     return "base_dataloader" in getattr(loader, "__dict__", ())
 
 
+def _unwrapped(loader: Any) -> Any:
+    return loader.base_dataloader if is_prepared(loader) else loader
+
+
 def dispatches(loader: Any) -> bool:
     """Whether Accelerate reads it on rank 0, and sends the other ranks their batches."""
     return is_prepared(loader) and hasattr(loader, "slice_fn") and loader.state.num_processes > 1
@@ -24,7 +28,7 @@ def dispatches(loader: Any) -> bool:
 
 def shield_workers_of(loader: Any) -> None:
     """For torch's loader, before its workers start: they then outlive a signal to the group."""
-    loader = loader.base_dataloader if is_prepared(loader) else loader
+    loader = _unwrapped(loader)
     if isinstance(loader, DataLoader):
         own = loader.worker_init_fn
         if own is not shield_worker and getattr(own, "func", None) is not _shield_then:
@@ -62,7 +66,7 @@ def _as_it_is(batch: Any) -> Any:
 
 def _replaying(loader: Any) -> dict[str, Any]:
     shield_workers_of(loader)
-    inner = loader.base_dataloader if is_prepared(loader) else loader
+    inner = _unwrapped(loader)
     if isinstance(inner, DataLoader):
         # Their generators would carry on from epochs that a resumed job has not read.
         vars(inner)["persistent_workers"] = False

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.callbacks import (
     GradientAccumulationScheduler,
     ProgressBar,
@@ -77,7 +78,7 @@ class Fit:
 
     def _batching(self) -> list[Any]:
         loaders = self._trainer.fit_loop._combined_loader
-        lengths = [_length(each) for each in loaders.flattened] if loaders is not None else []
+        lengths = [sized_len(each) for each in loaders.flattened] if loaders is not None else []
         return [self._trainer.world_size, *lengths]
 
     def _capture(self) -> dict[str, Any]:
@@ -133,7 +134,7 @@ class Fit:
             if each is not original or saved or not self._trainer.fit_loop.restarting:
                 each.set_epoch(self._epoch)
             if each is not original and is_inside:
-                each.batches_to_skip = done % (_length(each) or done + 1)
+                each.batches_to_skip = done % (sized_len(each) or done + 1)
 
     def is_inside_epoch(self) -> bool:
         """Whether the restored checkpoint's epoch is still to be finished."""
@@ -209,10 +210,3 @@ class Fit:
         """Before `on_train_end`, in which callbacks may put other weights in the module."""
         self._is_finished = True
         self.job.finish(self._step)
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
