@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <array>
+#include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 #include "meter/secret_mask.h"
 
@@ -35,6 +37,21 @@ std::vector<std::string> own_command() {
 }
 
 }  // namespace
+
+double seconds_since_launch() {
+  if (const char* launch = std::getenv("DLRT_LAUNCH_TIME")) {
+    const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+    return now.count() - std::strtod(launch, nullptr);
+  }
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status, '\0');
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string start_ticks;
+  for (int field = 3; field <= 22; ++field) fields >> start_ticks;
+  double uptime = 0;
+  std::ifstream("/proc/uptime") >> uptime;
+  return uptime - std::strtod(start_ticks.c_str(), nullptr) / sysconf(_SC_CLK_TCK);
+}
 
 Line describe_job(int ranks) {
   std::array<char, 256> host{};

@@ -56,7 +56,14 @@ class Meter::Impl {
   }
 
   void begin(int64_t from, std::optional<int64_t> last) {
-    if (has_begun) {  // The program has restored a checkpoint in the middle of the job.
+    const double first_step_seconds = tally.seconds();
+    meter::Line job = meter::describe_job(options.world.size);
+    if (!has_begun) {
+      const double before_restore = first_step_seconds + tally.restore_seconds();
+      job["startup_seconds"] = std::max(meter::seconds_since_launch() - before_restore, 0.0);
+      job["restore_seconds"] = tally.restore_seconds();
+      job["first_step_seconds"] = first_step_seconds;
+    } else {  // The program has restored a checkpoint in the middle of the job.
       write_steps();
       if (from == step) return;
       write_event("rollback");
@@ -64,8 +71,7 @@ class Meter::Impl {
     step = logged_step_ = from;
     max_steps_ = last;
     has_begun = true;
-    const meter::Line start = log_.open(directory_, from, unix_time() - tally.seconds(),
-                                        meter::describe_job(options.world.size));
+    const meter::Line start = log_.open(directory_, from, unix_time() - tally.seconds(), job);
     as_training([&] { curves_.begin(directory_ / meter_log_name, from); });
     const double lost = meter::number(start, "lost_steps");
     if (!options.progress || lost == 0) return;

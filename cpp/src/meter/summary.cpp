@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "meter/downtime.h"
 #include "meter/job_list.h"
 #include "meter/line_reader.h"
 #include "meter/lines.h"
@@ -51,11 +52,23 @@ Value sampled(const std::vector<Point>& points) {
   return thinned(kept);
 }
 
+struct Interruption {
+  Value::Dict facts;
+  Downtime down;
+
+  Value to_value() const {
+    Value::Dict all = facts;
+    all.emplace_back("down_seconds", down.total());
+    all.emplace_back("downtime", down.to_value());
+    return all;
+  }
+};
+
 struct Totals {
   double compute() const { return std::max(seconds - data_wait - stall - evaluation, 0.0); }
   /// The base of every share in a report.
   double total() const {
-    return std::max(compute() + data_wait + stall + evaluation + lost + down, 1e-9);
+    return std::max(compute() + data_wait + stall + evaluation + lost + down.total(), 1e-9);
   }
   double useful_share() const { return (compute() + evaluation) / total(); }
 
@@ -72,7 +85,23 @@ struct Totals {
     if (measured.contains("stall_seconds_per_step")) plot("stall_share", stall / total());
   }
 
+  /// Moves what a job's first step took beyond a usual one, as to compile, from compute to
+  /// downtime.
+  void settle_first_step(const ParsedLine& line) {
+    const double first = std::exchange(first_step_seconds, 0);
+    if (first <= 0 || steps == 0) return;
+    const double usual = step_seconds / steps;
+    const double computed =
+        active_seconds(line) - number(line, "data_wait_seconds") - number(line, "stall_seconds");
+    const double extra = std::max(std::min(first, computed) - usual, 0.0);
+    interruptions.back().down.first_step = extra;
+    down.first_step += extra;
+    seconds -= extra;
+    step_seconds -= extra;
+  }
+
   void add_steps(const ParsedLine& line) {
+    settle_first_step(line);
     const double count = std::max(number(line, "steps"), 1.0);
     step = number(line, "step");
     samples += number(line, "samples");
@@ -90,15 +119,17 @@ struct Totals {
 
   void add_start(const ParsedLine& line) {
     const auto cause = line.find("cause");
+    first_step_seconds = 0;
     // A finished run that was given more steps was not held up meanwhile.
     if (cause == line.end() || !cause->is_string() || *cause == "finish") return;
     lost += number(line, "lost_seconds");
-    down += number(line, "down_seconds");
-    interruptions.emplace_back(Value::Dict{{"step", as_count(number(line, "after_step"))},
-                                           {"cause", cause->get<std::string>()},
-                                           {"lost_steps", as_count(number(line, "lost_steps"))},
-                                           {"lost_seconds", number(line, "lost_seconds")},
-                                           {"down_seconds", number(line, "down_seconds")}});
+    first_step_seconds = number(line, "first_step_seconds");
+    down.add(Downtime::before(line));
+    interruptions.push_back({Value::Dict{{"step", as_count(number(line, "after_step"))},
+                                         {"cause", cause->get<std::string>()},
+                                         {"lost_steps", as_count(number(line, "lost_steps"))},
+                                         {"lost_seconds", number(line, "lost_seconds")}},
+                             Downtime::before(line)});
   }
 
   void add_metrics(const ParsedLine& line) {
@@ -125,12 +156,13 @@ struct Totals {
   }
 
   double step = 0, steps = 0, samples = 0, peak_host = 0, peak_device = 0;
-  double seconds = 0, step_seconds = 0, data_wait = 0, stall = 0, evaluation = 0, lost = 0,
-         down = 0;
+  double seconds = 0, step_seconds = 0, data_wait = 0, stall = 0, evaluation = 0, lost = 0;
+  double first_step_seconds = 0;  ///< Of a job whose first line of steps is yet to come.
+  Downtime down;
   std::string status;
   std::map<std::string, std::vector<Point>> recorded, measured, shares;
   std::map<std::string, std::map<double, double>> evaluated;
-  Value::List interruptions;
+  std::vector<Interruption> interruptions;
   JobList jobs;
 };
 
@@ -141,23 +173,25 @@ struct Use {
 };
 
 std::vector<Use> uses_of_time(const Totals& all) {
-  return {{"compute", all.compute(),
-           "There is no other bottleneck. To speed up the step itself, try a lower precision, a "
-           "fused optimizer, torch.compile or a larger batch; dlrt bench step shows what each "
-           "gives on this host."},
-          {"data_wait", all.data_wait,
-           "Raise num_workers, use a dataset from dlrt.data, or copy the data to a local disk with "
-           "dlrt stage."},
-          {"stall", all.stall,
-           "Save less often, save to a faster disk, or raise staging_bytes if the state does not "
-           "fit in it."},
-          {"evaluation", all.evaluation, "Evaluate less often, or on fewer samples."},
-          {"lost", all.lost,
-           "These steps had to be repeated after an interruption. Save more often, and give the "
-           "CheckpointManager a watcher, so that it saves before a preemption."},
-          {"down", all.down,
-           "This is the time from each interruption until training resumed. Restart automatically, "
-           "allow more instance types, and shorten the script's start."}};
+  return {
+      {"compute", all.compute(),
+       "There is no other bottleneck. To speed up the step itself, try a lower precision, a "
+       "fused optimizer, torch.compile or a larger batch; dlrt bench step shows what each "
+       "gives on this host."},
+      {"data_wait", all.data_wait,
+       "Raise num_workers, use a dataset from dlrt.data, or copy the data to a local disk with "
+       "dlrt stage."},
+      {"stall", all.stall,
+       "Save less often, save to a faster disk, or raise staging_bytes if the state does not "
+       "fit in it."},
+      {"evaluation", all.evaluation, "Evaluate less often, or on fewer samples."},
+      {"lost", all.lost,
+       "These steps had to be repeated after an interruption. Save more often, and give the "
+       "CheckpointManager a watcher, so that it saves before a preemption."},
+      {"down", all.down.total(),
+       "This is the time from each interruption until training resumed. Restart automatically, "
+       "allow more instance types, shorten the script's start, and give the run a mirror, which "
+       "carries torch.compile's cache."}};
 }
 
 /// What is notable besides the compute, largest first; or else the compute.
@@ -201,6 +235,8 @@ dlrt::Value dlrt::summarize_log(File& log) {
   for (const auto& [name, values] : all.evaluated) {
     for (const auto& [step, value] : values) evaluated[name].push_back({step, value, 1});
   }
+  Value::List interruptions;
+  for (const Interruption& each : all.interruptions) interruptions.push_back(each.to_value());
   const auto if_any = [](double value) { return value > 0 ? Value(value) : Value(); };
   return Value::Dict{{"status", all.status},
                      {"step", as_count(all.step)},
@@ -211,7 +247,8 @@ dlrt::Value dlrt::summarize_log(File& log) {
                      {"peak_host_bytes", if_any(all.peak_host)},
                      {"peak_device_bytes", if_any(all.peak_device)},
                      {"jobs", all.jobs.to_value()},
-                     {"interruptions", all.interruptions},
+                     {"downtime", all.down.to_value()},
+                     {"interruptions", std::move(interruptions)},
                      {"findings", findings(uses, all.total())},
                      {"recorded", curves(all.recorded)},
                      {"evaluated", curves(evaluated)},

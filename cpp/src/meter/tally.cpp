@@ -23,7 +23,10 @@ void Tally::restart() {
 Tally::Activity Tally::turn_to(Activity activity) {
   const Clock::time_point now = Clock::now();
   spent_[activity_] += std::chrono::duration<double>(now - std::exchange(turned_, now)).count();
-  if (activity_ == Activity::Restoring) restart();
+  if (activity_ == Activity::Restoring) {
+    restore_seconds_ += spent_[activity_];
+    restart();
+  }
   return std::exchange(activity_, activity);
 }
 

@@ -29,6 +29,8 @@ class Tally {
   void drop_stuck_means();
 
   double seconds() const { return std::chrono::duration<double>(Clock::now() - began_).count(); }
+  /// How long the restores have taken.
+  double restore_seconds() const { return restore_seconds_; }
   /// Adds the means, the times, the samples and the memory to `line`, and starts afresh.
   void move_into(Line& line);
   /// The same with only the times, for a stretch that has no step.
@@ -49,6 +51,7 @@ class Tally {
   Clock::time_point began_;
   Clock::time_point turned_;
   std::map<Activity, double> spent_;
+  double restore_seconds_ = 0;
   std::map<std::string, Mean> means_;
   std::optional<int64_t> samples_;
   LoaderStats loaded_;  ///< The loader's totals at the last line.

@@ -31,6 +31,7 @@ _CAUSES = {
     "error": "An error",
     "rollback": "Rolled back to an earlier checkpoint",
 }
+_DOWNTIME = dict(waiting="Waiting", startup="Start-up", restore="Restore", first_step="First step")
 _MOST_INTERRUPTIONS = 50
 _MOST_NAMES = 200  # Of each kind. A browser cannot draw a chart for each of thousands.
 
@@ -235,7 +236,13 @@ def _interruptions(summary: Summary) -> str:
             f"{each['lost_steps']:,}",
             duration(each["lost_seconds"]),
             duration(each["down_seconds"]),
+            *(duration(each["downtime"][part]) for part in _DOWNTIME),
         ]
         for each in found[-_MOST_INTERRUPTIONS:]
     )
-    return note + table(["Cause", "Resumed from step", "Steps lost", "Work lost", "Down for"], rows)
+    head = ["Cause", "Resumed from step", "Steps lost", "Work lost", "Down for"]
+    parts = (
+        f"{name.lower()} {duration(summary['downtime'][part])}" for part, name in _DOWNTIME.items()
+    )
+    total = f"<p>Downtime in all: {', '.join(parts)}.</p>"
+    return total + note + table([*head, *_DOWNTIME.values()], rows)

@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 import subprocess
+import time
 
 import pytest
 import torch
@@ -50,6 +51,42 @@ def test_the_time_is_shared_out_and_the_largest_waste_comes_first(run):
     assert "Waiting for data takes 15% of the time." in page
     assert page.count('class="mark"') == page.count("<svg") == 16
     assert not re.search(r"<link|src=|href=|url\(", page)
+
+
+def test_downtime_is_split_and_takes_in_what_a_first_step_costs_beyond_a_usual_one(run):
+    def restart(step, down):
+        times = dict(startup_seconds=20, restore_seconds=5, first_step_seconds=41)
+        return dict(event="start", after_step=step, cause="notice", down_seconds=down, **times)
+
+    lines = [*steps(10, 30), restart(30, 100), *steps(40, 40, seconds=50), restart(40, 12)]
+    (summary,), page = report(write(run, lines))
+    assert [each["downtime"] for each in summary["interruptions"]] == [
+        dict(waiting=75, startup=20, restore=5, first_step=40),
+        dict(waiting=0, startup=7, restore=5, first_step=0),
+    ]
+    assert summary["downtime"] == dict(waiting=75, startup=27, restore=10, first_step=40)
+    assert (summary["seconds"]["down"], summary["seconds"]["compute"]) == (152, 40)
+    assert "<th>Start-up</th>" in page.replace(' scope="col"', "")
+
+
+def test_a_job_logs_how_long_its_start_its_restore_and_its_first_step_took(run, monkeypatch):
+    class Slow:
+        def state_dict(self):
+            return {"a": 1}
+
+        def load_state_dict(self, state):
+            time.sleep(0.1)
+
+    for _ in range(2):
+        monkeypatch.setenv("DLRT_LAUNCH_TIME", str(time.time() - 1000))
+        with dlrt.CheckpointManager(run, {"a": Slow()}, meter=dlrt.Meter(run)) as checkpoints:
+            checkpoints.restore()
+            time.sleep(0.2)
+            checkpoints.step()
+    lines = map(json.loads, (run / "meter.jsonl").read_text().splitlines())
+    start = [line for line in lines if line.get("event") == "start"][-1]
+    assert start["restore_seconds"] >= 0.1 and start["first_step_seconds"] >= 0.2
+    assert 999.9 < start["startup_seconds"] < 1100
 
 
 def test_two_runs_are_compared(tmp_path):
@@ -234,7 +271,7 @@ def test_in_a_browser_the_pointer_shows_values_on_both_scales(run, tmp_path):
 
 
 KEYS = "step steps seconds samples stall_seconds loss event after_step cause lost_seconds metrics"
-KEYS += " time down_seconds host ranks command"
+KEYS += " time down_seconds startup_seconds restore_seconds first_step_seconds host ranks command"
 VALUES = (
     st.none()
     | st.floats(allow_nan=False, allow_infinity=False)
