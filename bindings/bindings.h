@@ -27,6 +27,7 @@ void bind_digest(py::module_& module);
 void bind_world(py::module_& module);
 void bind_meter(py::module_& module);
 void bind_drill(py::module_& module);
+void bind_heartbeat(py::module_& module);
 void bind_tuning(py::module_& module);
 
 /// Between a Value and the form that `dlrt._state.tree` gives it, where a tuple is `(tag, *items)`.

@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "checkpoint/inspect/inspect.h"
+#include "checkpoint/mirror/compile_cache.h"
 #include "dlrt/meter.h"
 #include "storage/stores.h"
 
@@ -66,6 +67,7 @@ void bind_checkpoint(py::module_& module) {
              return run([&] { return self.restore(options); });
            })
       .def("directory", &CheckpointManager::directory)
+      .def("mirror", &CheckpointManager::mirror)
       .def("run_id", &CheckpointManager::run_id)
       .def("every",
            [](CheckpointManager& self, int64_t steps,
@@ -84,6 +86,12 @@ void bind_checkpoint(py::module_& module) {
       .def("wait", running(&CheckpointManager::wait))
       .def("steps", running(&CheckpointManager::steps))
       .def("close", running(&CheckpointManager::close));
+
+  py::class_<CompileCacheStore>(module, "CompileCacheStore")
+      .def(py::init<std::string>())
+      .def("fetch", running(&CompileCacheStore::fetch))
+      .def("put", &CompileCacheStore::put, py::call_guard<py::gil_scoped_release>())
+      .def("cancel", &CompileCacheStore::cancel);
 
   module.def("read_checkpoint",
              [](const Path& directory) { return run([&] { return read_checkpoint(directory); }); });

@@ -15,5 +15,6 @@ PYBIND11_MODULE(_C, module) {
   bind_digest(module);
   bind_world(module);
   bind_drill(module);
+  bind_heartbeat(module);
   bind_tuning(module);
 }

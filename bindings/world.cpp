@@ -57,6 +57,7 @@ void bind_world(py::module_& module) {
                                   verdict, seconds);
                });
              });
+  module.def("count_collectives_of", [](const std::string& group) { count_collectives_of(group); });
   module.def("take_over", [] { return plain_world(run(take_over)); });
   module.def("leave_job", [] { run([] { leave_job(); }); });
   module.def("end_group",

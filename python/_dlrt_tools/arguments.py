@@ -1,6 +1,7 @@
 """What all commands share."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -46,6 +47,12 @@ def at_least(least: int) -> Callable[[str], int]:
 def seconds(text: str) -> float:
     if not 0 < float(text) <= 3600:
         raise argparse.ArgumentTypeError(f"must be above 0 and at most 3600, not {text}")
+    return float(text)
+
+
+def not_negative(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be 0 or more, not {text}")
     return float(text)
 
 

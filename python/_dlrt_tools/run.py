@@ -1,99 +1,53 @@
-"""`dlrt run`: gives a service manager an exit code that says how a run ended."""
+"""`dlrt run`: restarts a job that hangs, and gives a service manager a true exit code."""
 
 import argparse
-import contextlib
-import ctypes
-import os
 import signal
-import subprocess
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+import sys
 
-from _dlrt_tools.arguments import Commands, Refusal, program_name
-
-PREEMPTED = 75
-_SECONDS_TO_SAVE = 120
-_PR_SET_CHILD_SUBREAPER = 36
-
-
-class Ending(NamedTuple):
-    code: int
-    saved: bool
-    """Whether dlrt stopped the run on a notice. It says so through cpp/src/support/stop_mark.h."""
+from _dlrt_tools.arguments import Commands, at_least, not_negative
+from _dlrt_tools.hangs import DEFAULT_TIMEOUT
+from _dlrt_tools.supervisor import PREEMPTED, supervise, trap
 
 
 def add_command(commands: Commands) -> None:
-    summary = "run a command, and exit with code 75 if it was preempted, even under a launcher"
+    summary = "run a command, restart it if it hangs, and exit with code 75 if it was preempted"
     command = commands.add_parser(
-        "run", usage="%(prog)s -- COMMAND...", help=summary, description=summary
+        "run",
+        usage="%(prog)s [--hang-timeout SECONDS] [--restarts N] -- COMMAND...",
+        help=summary,
+        description=summary,
+    )
+    add_hang_timeout(command)
+    command.add_argument(
+        "--restarts",
+        type=at_least(0),
+        default=3,
+        metavar="N",
+        help="how many times to start the command again after a hang (default: 3)",
     )
     command.add_argument("command", nargs="+", metavar="COMMAND")
     command.set_defaults(main=_run)
 
 
+def add_hang_timeout(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--hang-timeout",
+        type=not_negative,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="end a job that makes no progress for this long; 0 never does (default: %(default)s)",
+    )
+
+
 def _run(args: argparse.Namespace) -> int:
-    is_stopping = trap(signal.SIGTERM, signal.SIGUSR1)
-    trap(signal.SIGINT)  # A terminal sends that one to the command too.
-    code, saved = supervise(args.command, is_stopping)
-    return PREEMPTED if saved or (is_stopping() and code != 0) else code
-
-
-def trap(*numbers: int) -> Callable[[], bool]:
-    """Returns what tells whether one of the signals has come."""
-    caught: list[int] = []
-    for number in numbers:
-        signal.signal(number, lambda number, _: caught.append(number))
-    return lambda: bool(caught)
-
-
-def supervise(command: Sequence[str], should_stop: Callable[[], bool], **options: Any) -> Ending:
-    """Returns once the command, and all that it started, has ended.
-
-    SIGTERM goes to this process's children alone, so that a loader's workers outlive the save. A
-    shell dies of it without passing it on, and so its children are adopted and get their own.
-    """
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    with tempfile.TemporaryDirectory(prefix="dlrt-run-") as folder:
-        mark = Path(folder, "stopped")
-        try:
-            process = subprocess.Popen(
-                command, env=os.environ | {"DLRT_STOP_MARK": str(mark)}, **options
-            )
-        except (OSError, UnicodeError) as error:
-            why = (
-                error.strerror
-                if isinstance(error, OSError)
-                else "one of its arguments is not valid text"
-            )
-            raise Refusal(
-                f"cannot start {program_name(command)}: {why}. Check its name and the PATH."
-            ) from None
-        told: set[int] = set()
-        limit = float("inf")
-        with contextlib.suppress(ChildProcessError):  # None is left.
-            while True:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-                if pid == process.pid:
-                    process.returncode = os.waitstatus_to_exitcode(status)
-                    limit = time.monotonic() + _SECONDS_TO_SAVE
-                if pid != 0:
-                    continue
-                if process.returncode is not None or should_stop():
-                    is_late = time.monotonic() > limit
-                    for child in _children():
-                        if is_late or child not in told:
-                            os.kill(child, signal.SIGKILL if is_late else signal.SIGTERM)
-                            told.add(child)
-                time.sleep(0.05)
-        code = process.returncode
-        return Ending(code if code >= 0 else 128 - code, mark.exists())
-
-
-def _children() -> Iterator[int]:
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                yield int(stat.parent.name)
+    signalled = trap(signal.SIGTERM, signal.SIGUSR1)
+    interrupted = trap(signal.SIGINT)  # A terminal sends that one to the command too.
+    for restart in range(args.restarts + 1):
+        if restart:
+            print(f"dlrt: starting the job again ({restart} of {args.restarts}).", file=sys.stderr)
+        ending = supervise(args.command, lambda: bool(signalled()), args.hang_timeout)
+        if ending.saved or (signalled() and ending.code != 0):
+            return PREEMPTED
+        if not ending.hung or interrupted():
+            break
+    return ending.code

@@ -2,8 +2,10 @@
 
 from importlib.metadata import version as _version
 
+from _dlrt_tools.stacks import dump_on_request as _dump_on_request
 from dlrt._installation import check_torch as _check_torch
 
+_dump_on_request()
 _check_torch()  # Also loads the libraries that dlrt._C links to.
 
 from dlrt import _log as _log

@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 import torch
 
-from dlrt import _C
+from dlrt import _C, _compilation
 from dlrt._accelerate import unwrapped
 from dlrt._checks import as_float, as_int
+from dlrt._compile_cache import CompileCache
 from dlrt._graphs import calling_before_replays
 from dlrt._importing import open_source
 from dlrt._lifetime import close_with
@@ -77,10 +78,13 @@ class CheckpointManager:
             raises an error, there is a warning, and nothing is deleted.
         watcher: A `SpotWatcher`. After its notice, the run saves and raises `Preempted`.
         mirror: A directory or an `s3://bucket/prefix` that outlives the instance. Checkpoints are
-            copied there in the background, and restored from there.
+            copied there in the background, and restored from there. In a job of `dlrt aws submit`,
+            the default is a place in the job's own mirror.
         mirror_timeout: For how many seconds `wait()` and `close()` retry a mirror that fails.
         mirror_files: Whether the directory's other files, such as logs, are mirrored and come back
             at a restore. It may also be a list of the files and folders to mirror.
+        compile_cache: Whether the mirror carries what `torch.compile` has built to the next job.
+            That cache is code, so whoever can write to the mirror can then run code in this job.
         skip_unchanged: Whether tensors that do not change, such as frozen weights, are stored once.
         overlap: With "optimizer", training on a GPU continues while the state is copied to the
             host. With "none", it waits for the copy.
@@ -111,6 +115,7 @@ class CheckpointManager:
         mirror: str | os.PathLike[str] | None = None,
         mirror_timeout: float = 300,
         mirror_files: bool | Iterable[str] = True,
+        compile_cache: bool = True,
         skip_unchanged: bool = True,
         overlap: Literal["optimizer", "none"] = "optimizer",
         staging_bytes: int | None = None,
@@ -159,6 +164,11 @@ class CheckpointManager:
         # What to undo on closing, last first. The watcher is held until the last save is durable.
         self._held = contextlib.ExitStack()
         self._held.callback(id, (watcher, meter))
+        _compilation.follow()
+        self._compile_cache = None
+        if compile_cache and (place := native.mirror()):
+            self._compile_cache = CompileCache(place)
+            self._held.callback(self._compile_cache.close)
         for value in objects.values():
             # A wrapper that skips Optimizer.__init__ takes no hook, and is never copied late.
             if hasattr(value, "_optimizer_step_pre_hooks"):
@@ -253,6 +263,11 @@ class CheckpointManager:
     def step(self) -> None:
         """Counts one step, and saves if one is due. After a notice, saves and raises Preempted."""
         self._native.step()
+        self._upload_compile_cache()
+
+    def _upload_compile_cache(self) -> None:
+        if self._compile_cache is not None and self._compile_cache.is_stale:
+            self._compile_cache.upload()
 
     def save(self, step: int | None = None) -> SaveHandle:
         """Saves now, in the background.
@@ -262,7 +277,9 @@ class CheckpointManager:
         Args:
             step: The number to save under, which becomes `current_step`.
         """
-        return SaveHandle(self._native.save(as_int("step", step)))
+        saved = SaveHandle(self._native.save(as_int("step", step)))
+        self._upload_compile_cache()
+        return saved
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[SaveHandle]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from dlrt import _C
+from dlrt import _C, _compilation
 from dlrt._checks import as_float, as_int
 from dlrt._lifetime import close_with
 from dlrt._world import has_peers
@@ -79,6 +79,7 @@ class SpotWatcher:
             endpoint, as_float("interval", interval), numbers, as_float("grace", grace), shared
         )
         close_with(self, self._native.close)
+        _compilation.follow()
 
     @property
     def notice(self) -> Notice | None:

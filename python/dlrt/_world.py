@@ -40,6 +40,8 @@ class _Membership:
 
     def __init__(self, group: Any, *, made_here: bool) -> None:
         reference = self.group = weakref.ref(group)
+        if group.size() > 1:
+            _C.count_collectives_of(group.group_name)
 
         def leave() -> None:
             if not (made_here and dist.is_initialized() and reference() is dist.group.WORLD):

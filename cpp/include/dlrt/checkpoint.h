@@ -50,7 +50,7 @@ struct CheckpointOptions {
   std::shared_ptr<ControlPlane> job = current_job();
   /// A directory that outlives the instance, or `s3://bucket/prefix`. Checkpoints are copied there
   /// in the background, and restored from there. With one, the ranks need not share their
-  /// directory.
+  /// directory. In a job of `dlrt aws submit`, the default is a place in the job's own mirror.
   std::optional<std::string> mirror;
   /// For how many seconds `wait` and `close` retry a mirror that keeps failing.
   double mirror_timeout = 300;
@@ -118,7 +118,8 @@ class CheckpointManager {
   /// Loads the newest good checkpoint and returns its step, or 0 if none was ever saved.
   int64_t restore(const RestoreOptions& options = {});
 
-  std::filesystem::path directory() const;  ///< The local one.
+  std::filesystem::path directory() const;    ///< The local one.
+  std::optional<std::string> mirror() const;  ///< Its path or URL, if the run has one.
   /// The same in a run's directory, mirror and manifests. Empty until a restore has found it or
   /// the first step has made it.
   std::optional<std::string> run_id() const;

@@ -82,6 +82,7 @@ World init(const InitOptions& options) {
   const Started started = start_job(chosen, open_kv_store);
   if (started.backend.empty()) return started.world;
   default_group() = make_group(started, chosen);
+  count_collectives_of(default_group());
   leave_at_exit();
   return started.world;
 }

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "distributed/control_plane.h"
+#include "support/heartbeat.h"
 #include "support/report.h"
 
 namespace dlrt {
@@ -91,6 +92,18 @@ c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, double timeo
 std::shared_ptr<KvStore> kv_store_of_group(const std::string& name) {
   const auto store = c10d::resolve_process_group(name)->getStore();
   return std::make_shared<C10dKvStore>(store->clone(), store);
+}
+
+void count_collectives_of(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  heartbeat::count_collectives_with([weak = c10::weak_intrusive_ptr<c10d::ProcessGroup>(group)] {
+    const auto alive = weak.lock();
+    if (!alive) fail("the process group is gone");
+    return static_cast<int64_t>(alive->getSequenceNumberForGroup());
+  });
+}
+
+void count_collectives_of(const std::string& name) {
+  count_collectives_of(c10d::resolve_process_group(name));
 }
 
 }  // namespace dlrt

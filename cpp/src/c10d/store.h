@@ -9,8 +9,9 @@
 #include "distributed/launcher.h"
 
 namespace c10d {
+class ProcessGroup;
 class Store;
-}
+}  // namespace c10d
 
 namespace dlrt {
 
@@ -21,5 +22,9 @@ c10::intrusive_ptr<c10d::Store> connect_store(const Launch& launch, double timeo
 
 /// A connection of its own to the store of a process group that torch has registered.
 std::shared_ptr<KvStore> kv_store_of_group(const std::string& name);
+
+/// Has the heartbeat count the group's collectives, for as long as the group lives.
+void count_collectives_of(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+void count_collectives_of(const std::string& name);
 
 }  // namespace dlrt

@@ -10,6 +10,7 @@
 #include "checkpoint/state/random_state.h"
 #include "checkpoint/state/validation.h"
 #include "storage/scratch.h"
+#include "support/heartbeat.h"
 #include "support/report.h"
 
 namespace dlrt {
@@ -165,15 +166,18 @@ Checkpointer::~Checkpointer() {
 }
 
 void Checkpointer::save(const State& state, const std::filesystem::path& path) {
+  const heartbeat::LongWork saving;
   impl_->begin_save(state, path, /*is_awaited=*/true);
   impl_->wait();
 }
 
 void Checkpointer::async_save(const State& state, const std::filesystem::path& path) {
+  const heartbeat::LongWork saving;
   impl_->begin_save(state, path, /*is_awaited=*/false);
 }
 
 void Checkpointer::wait() {
+  const heartbeat::LongWork saving;
   impl_->wait();
 }
 
@@ -194,6 +198,7 @@ bool Checkpointer::close() {
 
 void Checkpointer::restore(const State& state, const std::string& location,
                            const RestoreStateOptions& options) {
+  const heartbeat::LongWork restoring;
   impl_->restore(state, location, options);
 }
 

@@ -57,6 +57,8 @@ class ControlPlane {
   bool leave(bool finished = false);
 
   const Member member;
+  /// Such as "rank 3 (on host-b)". The ranks are ascending.
+  std::string describe(const std::vector<int>& ranks) const;
 
   /// True on one of the ranks that ask with the same key. Asks the store, and may wait for it.
   bool is_first(const std::string& key);
@@ -100,7 +102,6 @@ class ControlPlane {
   void check_peers();
   void send(int to, const std::string& channel, const std::string& body);
   void fail_job(const std::string& why);
-  std::string describe(const std::vector<int>& ranks) const;
 
   std::mutex kv_store_mutex_;
   std::shared_ptr<KvStore> kv_store_;

@@ -13,6 +13,7 @@
 #include "distributed/determinism.h"
 #include "distributed/network.h"
 #include "distributed/preflight.h"
+#include "distributed/progress_exchange.h"
 #include "distributed/rendezvous.h"
 #include "distributed/start.h"
 #include "host/cores.h"
@@ -36,6 +37,8 @@ Membership& membership() {
 }
 
 void enter(const World& world, const RankPlacement& placement, std::shared_ptr<ControlPlane> job) {
+  const World named = job ? world : current_world();  // A rank may yet hang on its way out.
+  heartbeat::join(named.rank, named.size, job ? exchange_progress(job) : nullptr);
   std::unique_lock lock(membership().mutex);
   membership().world = world;
   membership().placement = placement;

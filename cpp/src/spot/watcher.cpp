@@ -10,6 +10,7 @@
 #include "spot/signal_trap.h"
 #include "support/drill_link.h"
 #include "support/early_exit.h"
+#include "support/heartbeat.h"
 #include "support/report.h"
 #include "support/stop_mark.h"
 #include "support/threads.h"
@@ -191,6 +192,7 @@ class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
 
 SpotWatcher::SpotWatcher(const SpotOptions& options) : impl_(std::make_shared<Impl>(options)) {
   stop_mark::clear();
+  heartbeat::paused();
   if (impl_->group) impl_->start_caller();
 }
 
@@ -200,6 +202,7 @@ SpotWatcher::~SpotWatcher() {
 }
 
 Action SpotWatcher::check() {
+  heartbeat::looped();
   if (!impl_->group) return check_alone();
   drill_link::checked();
   return impl_->group->step(impl_->stopping() ? Action::Stop : Action::Continue);
@@ -257,6 +260,7 @@ void SpotWatcher::exit() {
 }
 
 void SpotWatcher::close() {
+  heartbeat::paused();
   impl_->close();
 }
 

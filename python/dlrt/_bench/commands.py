@@ -80,6 +80,15 @@ def add_command(commands: Commands) -> None:
     trainers = subjects.add_parser(
         "trainers", help="a save under Hugging Face's Trainer and Lightning"
     )
+    first_step = subjects.add_parser(
+        "first-step", help="a compiled model's first step on an empty disk, with the mirror's cache"
+    )
+    first_step.add_argument(
+        "--dir", type=directory, default=".", help="a directory to work under (default: .)"
+    )
+    first_step.add_argument(
+        "--rounds", type=at_least(1), default=3, help="timing rounds (default: 3)"
+    )
     for each in (checkpoint, device, mirror, trainers):
         each.add_argument(
             "--dir",
@@ -145,6 +154,10 @@ def _bench(args: argparse.Namespace) -> int:
         from dlrt._bench.mirror import bench_mirror
 
         bench_mirror(args.dir, args.to, args.mib, args.rounds)
+    elif args.subject == "first-step":
+        from dlrt._bench.first_step import bench_first_step
+
+        bench_first_step(args.dir, args.rounds)
     elif args.subject == "trainers":
         from dlrt._bench.trainers import bench_trainers
 

@@ -22,6 +22,7 @@ _FOR_MANAGER = (
     "keep_rule",
     "mirror_timeout",
     "mirror_files",
+    "compile_cache",
     "skip_unchanged",
     "staging_bytes",
 )

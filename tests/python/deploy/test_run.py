@@ -1,4 +1,3 @@
-import os
 import shlex
 import signal
 import subprocess
@@ -7,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, status
+from helpers import status
 from installing import attempt
 from launching import NO_DNS, torchrun
 from made_up_aws import DLRT
@@ -91,5 +90,3 @@ def test_a_command_that_is_stopped_before_it_has_a_watcher_was_preempted_too():
 def test_nothing_that_the_command_started_outlives_it():
     result = dlrt_run("sh", "-c", "setsid sleep 1000 & echo $!")
     assert result.returncode == 0 and not Path("/proc", result.stdout.strip()).exists()
-
-

@@ -52,6 +52,8 @@ constexpr const char* uploaded_name = ".uploaded";
 constexpr const char* blobs_name = "blobs";
 /// The folder of a mirror that has the other files of the run's directory.
 constexpr const char* user_files_name = "dlrt-files";
+/// The folder of a mirror that has what `torch.compile` has built for the run.
+constexpr const char* compile_cache_name = "dlrt-compile-cache";
 
 /// The name for `file` when some of its object's tensors are in other files.
 std::string incomplete_name_for(std::string_view file);

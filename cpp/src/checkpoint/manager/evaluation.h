@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "checkpoint/manager/preemption.h"
+#include "support/heartbeat.h"
 
 namespace dlrt {
 
@@ -39,6 +40,7 @@ class Evaluation {
     Value random;  ///< To put back.
     Clock::time_point began = Clock::now();
     std::deque<Marker> polled;  ///< The device's work at the last polls.
+    std::unique_ptr<heartbeat::LongWork> long_work = std::make_unique<heartbeat::LongWork>();
   };
 
   void enter();

@@ -6,6 +6,7 @@
 #include "checkpoint/run/default_directory.h"
 #include "checkpoint/state/validation.h"
 #include "dlrt/checkpoint.h"
+#include "support/heartbeat.h"
 #include "support/interrupt.h"
 #include "support/report.h"
 #include "support/tree.h"
@@ -22,6 +23,7 @@ CheckpointOptions validated(const std::string& directory, const State& state,
         directory);
     options.mirror = directory;
   }
+  if (!options.mirror) options.mirror = default_mirror(directory);
   validate_state(state);
   const auto at_least = [](std::string_view name, std::optional<int64_t> value, int64_t least) {
     if (value) require(*value >= least, "{} must be at least {}, not {}", name, least, *value);
@@ -106,6 +108,7 @@ class CheckpointManager::Impl : public ManagerImpl {
     ~Turn() { observer_.turn_to(afterwards); }
 
    private:
+    heartbeat::LongWork long_work_;
     std::scoped_lock<std::recursive_mutex> lock_;
     RunObserver& observer_;
 
@@ -141,6 +144,7 @@ CheckpointManager::CheckpointManager(const std::filesystem::path& directory, con
                                      const CheckpointOptions& options)
     : impl_(std::make_shared<Impl>(is_url(directory) ? directory_for_url(directory) : directory,
                                    state, validated(directory, state, options))) {
+  heartbeat::paused();
   const auto member = [&]<class T>(const T& function) {
     return std::shared_ptr<const T>(impl_, &function);
   };
@@ -166,6 +170,10 @@ int64_t CheckpointManager::restore(const RestoreOptions& options) {
 
 std::filesystem::path CheckpointManager::directory() const {
   return impl_->directory();
+}
+
+std::optional<std::string> CheckpointManager::mirror() const {
+  return impl_->mirror();
 }
 
 std::optional<std::string> CheckpointManager::run_id() const {

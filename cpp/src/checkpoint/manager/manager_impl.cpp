@@ -4,6 +4,7 @@
 
 #include "checkpoint/state/validation.h"
 #include "support/drill_link.h"
+#include "support/heartbeat.h"
 #include "support/meter_log.h"
 #include "support/report.h"
 
@@ -97,6 +98,7 @@ void ManagerImpl::begin_step(int64_t step, bool is_explicit_save) {
   if (!is_explicit_save) {
     for (const auto& [name, object] : shared_.state) object->note_step();
   }
+  heartbeat::reached(step);
   drill_link::reached(step);
   observer().reached(step);
 }
@@ -208,6 +210,7 @@ void ManagerImpl::save_at_end() {
 
 void ManagerImpl::close(bool finished) {
   if (shutdown_.is_closed()) return;
+  heartbeat::paused();
   // The watcher's handlers must outlast the wait, or a signal would cut the last save short.
   const auto release = c10::make_scope_exit([&] {
     if (shared_.mirror && !finished) shared_.mirror->stop();

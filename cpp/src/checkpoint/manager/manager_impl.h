@@ -20,6 +20,9 @@ class ManagerImpl {
   std::vector<int64_t> saved_steps();
   void close(bool finished);
   const Path& directory() const { return shared_.run.path(); }
+  std::optional<std::string> mirror() const {
+    return shared_.mirror ? std::optional(shared_.mirror->location()) : std::nullopt;
+  }
 
   // What the state's objects report.
   void fence();

@@ -29,6 +29,17 @@ Path directory_for_url(const std::string& url, const Path& root) {
   return (home ? Path(*home) / ".cache" : std::filesystem::temp_directory_path()) / below;
 }
 
+std::optional<std::string> default_mirror(const Path& directory) {
+  const auto root = variable(std::getenv, "DLRT_MIRROR");
+  if (!root) return std::nullopt;
+  using std::filesystem::weakly_canonical;
+  const Path whole = weakly_canonical(absolute_directory(directory));
+  const Path below = whole.lexically_relative(
+      weakly_canonical(absolute_directory(variable(std::getenv, "DLRT_JOB_DIR").value_or("."))));
+  if (below == ".") return root;
+  return Path(*root) / (*below.begin() == ".." ? whole.relative_path() : below);
+}
+
 bool is_directory_for_url(const Path& directory) {
   return directory.parent_path().filename() == cache_folder_name();
 }
