@@ -105,5 +105,6 @@ nav:
   - Internals:
       - docs/resume-points.md
       - docs/coordination.md
+      - docs/aws-workers.md
       - docs/format.md
       - CONTRIBUTING.md

@@ -86,6 +86,15 @@ build {
     destination = "/tmp/requirements.txt"
   }
 
+  # dlrt comes last, since it is built for the torch that the others leave.
+  provisioner "shell" {
+    inline = [
+      "cloud-init status --wait || true",
+      "sudo mkdir -p /opt/dlrt && sudo tar -xf /tmp/dlrt.tar -C /opt/dlrt",
+      "sudo /opt/pytorch/bin/python -m pip install --no-cache-dir --requirement /tmp/requirements.txt",
+    ]
+  }
+
   provisioner "shell" {
     script          = "${path.root}/provision.sh"
     execute_command = "sudo bash {{ .Path }}"

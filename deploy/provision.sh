@@ -1,21 +1,35 @@
 #!/usr/bin/env bash
-# image.pkr.hcl runs this as root, on the instance that becomes the image.
+# Installs the dlrt in /opt/dlrt on a Deep Learning AMI, with the worker's unit. Run it as root.
+#   provision.sh [WHEELS]
+# WHEELS is a prefix in S3. The first worker builds dlrt and leaves it there for the later ones.
 set -euo pipefail
+wheels=${1:-}
+pip=(/opt/pytorch/bin/python -m pip --no-cache-dir --disable-pip-version-check)
 
-cloud-init status --wait || true # It holds the package manager's lock at first.
 if command -v dnf >/dev/null; then
   dnf install -y gcc-c++ git libjpeg-turbo-devel libpng-devel libwebp-devel
 else
-  apt-get update
+  # Ubuntu's own updates hold apt's locks just after a boot.
+  for _ in {1..30}; do
+    apt-get update && break
+    sleep 10
+  done
   DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y \
     g++ git python3-dev libjpeg-dev libpng-dev libwebp-dev
 fi
 
-mkdir -p /opt/dlrt
-tar -xf /tmp/dlrt.tar -C /opt/dlrt
-# dlrt comes last, since it is built for the torch that the others leave.
-/opt/pytorch/bin/python -m pip install --no-cache-dir --requirement /tmp/requirements.txt
-/opt/pytorch/bin/python -m pip install --no-cache-dir '/opt/dlrt[aws]'
+mkdir -p /opt/dlrt/dist
+[[ -z $wheels ]] || aws s3 cp --quiet --recursive "$wheels/" /opt/dlrt/dist
+wheel=$(echo /opt/dlrt/dist/*.whl)
+if [[ -e $wheel ]]; then
+  wheels=
+else
+  "${pip[@]}" wheel --no-deps --wheel-dir /opt/dlrt/dist /opt/dlrt
+  wheel=$(echo /opt/dlrt/dist/*.whl)
+fi
+"${pip[@]}" install "${wheel}[aws]"
+/opt/pytorch/bin/python -I -c "import dlrt"
+[[ -z $wheels ]] || aws s3 cp --quiet "$wheel" "$wheels/"
 /opt/pytorch/bin/dlrt tune --apply
 
 useradd --system --create-home dlrt

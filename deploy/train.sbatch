@@ -11,8 +11,8 @@ retries=3
 failures=slurm-$SLURM_JOB_ID.failures
 
 # --kill-on-bad-exit would signal ranks that are still saving, and make a failure look like a
-# preemption. Instead, --wait kills the tasks that outlive the first one by five minutes.
-srun --kill-on-bad-exit=0 --wait="${SLURM_WAIT:-300}" dlrt run --restarts 0 -- "$@"
+# preemption. A rank whose peer has failed ends by itself, or else as hung.
+srun --kill-on-bad-exit=0 dlrt run --restarts 0 -- "$@"
 code=$?
 
 if ((code == 0)); then

@@ -53,10 +53,11 @@ IMAGES = [
 
 @contextlib.contextmanager
 def moto(folder):
-    """Gives its endpoint."""
+    """Gives its endpoint. The calls that it gets are in calls.jsonl."""
     (folder / "images.json").write_text(json.dumps(IMAGES))
     port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    server = Path(__file__).with_name("recording_moto.py")
+    command = [sys.executable, server, str(port), folder / "calls.jsonl"]
     variables = os.environ | {"MOTO_AMIS_PATH": str(folder / "images.json")}
     with (
         (folder / "log").open("w") as log,
@@ -68,6 +69,27 @@ def moto(folder):
             yield f"http://127.0.0.1:{port}"
         finally:
             process.kill()
+
+
+class PriceList(HTTPServer):
+    """Every instance costs $360 an hour on demand, so that seconds show."""
+
+    class Replier(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            term = {"priceDimensions": {"b": {"pricePerUnit": {"USD": "360.0000000000"}}}}
+            product = json.dumps({"terms": {"OnDemand": {"a": term}}})
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"PriceList": [product]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), self.Replier)
+        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
 class ScriptedEc2(HTTPServer):

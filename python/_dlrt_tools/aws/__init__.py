@@ -4,20 +4,36 @@ import argparse
 from collections.abc import Callable
 
 from _dlrt_tools.arguments import Commands
-from _dlrt_tools.aws import images, instances, jobs, launch, worker
+from _dlrt_tools.aws import (
+    cancel,
+    down,
+    images,
+    instances,
+    launch,
+    logs,
+    status,
+    submit,
+    up,
+    worker,
+)
 from _dlrt_tools.aws.account import Account, explained
 
 
 def add_command(commands: Commands) -> None:
-    summary = "find EC2 images and instance types, launch instances, and queue jobs"
+    summary = "run jobs on spot instances, and find and launch EC2 images and instances"
     aws = commands.add_parser("aws", help=summary, description=summary)
     aws.set_defaults(main=_aws)
     actions = aws.add_subparsers(dest="action", required=True)
     modules = {
+        "up": up,
+        "submit": submit,
+        "jobs": status,
+        "logs": logs,
+        "cancel": cancel,
+        "down": down,
         "ami": images,
         "instances": instances,
         "launch": launch,
-        "submit": jobs,
         "worker": worker,
     }
     for name, module in modules.items():

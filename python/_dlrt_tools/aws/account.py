@@ -1,6 +1,7 @@
 """AWS's clients, and what to do about their errors."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -65,13 +66,25 @@ class Account:
     def __init__(self, region: str | None) -> None:
         import boto3
 
-        self._session = boto3.Session(region_name=region)
+        self._session = boto3.Session(region_name=region or os.environ.get("AWS_REGION"))
 
-    def client(self, service: str) -> Any:
+    def client(self, service: str, region: str | None = None) -> Any:
         from botocore.config import Config
 
         config = Config(retries={"mode": "standard"}, connect_timeout=10, read_timeout=30)
-        return self._session.client(service, config=config)
+        return self._session.client(service, region, config=config)
+
+
+@contextlib.contextmanager
+def ignoring(*codes: str, saying: str = "") -> Iterator[None]:
+    """Passes over an error of AWS's that has one of the codes, and those words in its message."""
+    from botocore.exceptions import ClientError
+
+    try:
+        yield
+    except ClientError as error:
+        if error.response["Error"].get("Code") not in codes or saying not in str(error):
+            raise
 
 
 def every(client: Any, operation: str, key: str, **request: Any) -> list[Any]:

@@ -81,5 +81,26 @@ def newest_dlamis(
     return [newest[key] for key in sorted(newest, reverse=True)]
 
 
+def image_for(ec2: Any, chosen: str | None, kind: Any) -> Any:
+    arch = "arm64" if "arm64" in kind["ProcessorInfo"]["SupportedArchitectures"] else "x86_64"
+    images = (
+        every(ec2, "describe_images", "Images", ImageIds=[chosen])
+        if chosen
+        else newest_dlamis(ec2, arch, "ubuntu")
+    )
+    if not images:
+        raise Refusal(
+            f"{chosen or 'an Ubuntu DLAMI'} is not in {ec2.meta.region_name}. Pass an --image "
+            "from: dlrt aws ami"
+        )
+    return images[0]
+
+
+def root_gigabytes(image: Any) -> int:
+    mappings = image["BlockDeviceMappings"]
+    roots = (each for each in mappings if each["DeviceName"] == image["RootDeviceName"])
+    return sum(each["Ebs"]["VolumeSize"] for each in roots)
+
+
 def _plain(distribution: str) -> str:
     return re.sub(r"[ _-]", "", distribution.lower()).replace("al2023", "amazonlinux2023")

@@ -1,12 +1,12 @@
 """`dlrt aws instances`."""
 
 import argparse
-import datetime
 import math
 from typing import Any
 
 from _dlrt_tools.arguments import Refusal
 from _dlrt_tools.aws.account import Account, every
+from _dlrt_tools.aws.prices import spot_prices
 from _dlrt_tools.table import table
 
 SUMMARY = "list the instance types whose GPUs are large enough, the cheapest first"
@@ -26,7 +26,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def _list(account: Account, args: argparse.Namespace) -> int:
     ec2 = account.client("ec2")
     types = [
-        each for each in every(ec2, "describe_instance_types", "InstanceTypes") if _gpu_of(each)
+        each for each in every(ec2, "describe_instance_types", "InstanceTypes") if gpu_of(each)
     ]
     fitting = [each for each in types if _gigabytes(each) >= args.gpu_memory]
     if not fitting:
@@ -37,7 +37,7 @@ def _list(account: Account, args: argparse.Namespace) -> int:
     prices = _lowest_prices(ec2, [each["InstanceType"] for each in fitting])
     rows = []
     for each in fitting:
-        name, gpu = each["InstanceType"], _gpu_of(each)
+        name, gpu = each["InstanceType"], gpu_of(each)
         price, zone = prices.get(name, (math.inf, ""))
         count = gpu["Count"] or 1  # A share of one GPU counts as 0.
         cells = (
@@ -57,7 +57,7 @@ def _list(account: Account, args: argparse.Namespace) -> int:
     return 0
 
 
-def _gpu_of(kind: Any) -> Any:
+def gpu_of(kind: Any) -> Any:
     return next(
         (gpu for gpu in kind.get("GpuInfo", {}).get("Gpus", []) if gpu["Manufacturer"] == "NVIDIA"),
         None,
@@ -66,19 +66,12 @@ def _gpu_of(kind: Any) -> Any:
 
 def _gigabytes(kind: Any) -> int:
     """As the GPU is sold. AWS gives a T4's 16 GB as 16,384 MiB, and an A10G's 24 GB as 22,888."""
-    mib: int = _gpu_of(kind)["MemoryInfo"]["SizeInMiB"]
+    mib: int = gpu_of(kind)["MemoryInfo"]["SizeInMiB"]
     return mib // 1024 if mib % 1024 == 0 else round(mib * 2**20 / 1e9)
 
 
 def _lowest_prices(ec2: Any, names: list[str]) -> dict[str, tuple[float, str]]:
-    now = datetime.datetime.now(datetime.timezone.utc)
-    request = {"InstanceTypes": names, "ProductDescriptions": ["Linux/UNIX"], "StartTime": now}
-    history = every(ec2, "describe_spot_price_history", "SpotPriceHistory", **request)
-    latest = {
-        (each["InstanceType"], each["AvailabilityZone"]): float(each["SpotPrice"])
-        for each in sorted(history, key=lambda each: each["Timestamp"])
-    }
     lowest: dict[str, tuple[float, str]] = {}
-    for (name, zone), price in latest.items():
+    for (name, zone), price in spot_prices(ec2, names).items():
         lowest[name] = min(lowest.get(name, (math.inf, "")), (price, zone))
     return lowest

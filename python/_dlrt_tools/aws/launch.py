@@ -6,8 +6,8 @@ import shlex
 from typing import Any
 
 from _dlrt_tools.arguments import Refusal, at_least
-from _dlrt_tools.aws.account import Account, every, filters
-from _dlrt_tools.aws.images import newest_dlamis
+from _dlrt_tools.aws.account import Account, filters
+from _dlrt_tools.aws.images import image_for, root_gigabytes
 
 SUMMARY = "print an EC2 launch request for training instances; with --yes, send it"
 
@@ -56,7 +56,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def _launch(account: Account, args: argparse.Namespace) -> int:
     ec2 = account.client("ec2")
     (kind,) = ec2.describe_instance_types(InstanceTypes=[args.type])["InstanceTypes"]
-    image = _image(ec2, args.image, kind)
+    image = image_for(ec2, args.image, kind)
     request = _request(args, kind, image)
     if args.count > 1:
         _check_group(ec2, args.security_group, kind["NetworkInfo"].get("EfaSupported", False))
@@ -88,21 +88,6 @@ def _launch(account: Account, args: argparse.Namespace) -> int:
         *(each["InstanceId"] for each in started),
     )
     return 0
-
-
-def _image(ec2: Any, chosen: str | None, kind: Any) -> Any:
-    arch = "arm64" if "arm64" in kind["ProcessorInfo"]["SupportedArchitectures"] else "x86_64"
-    images = (
-        every(ec2, "describe_images", "Images", ImageIds=[chosen])
-        if chosen
-        else newest_dlamis(ec2, arch, "ubuntu")
-    )
-    if not images:
-        raise Refusal(
-            f"{chosen or 'an Ubuntu DLAMI'} is not in {ec2.meta.region_name}. Pass an --image "
-            "from: dlrt aws ami"
-        )
-    return images[0]
 
 
 def _request(args: argparse.Namespace, kind: Any, image: Any) -> dict[str, Any]:
@@ -145,12 +130,7 @@ def _request(args: argparse.Namespace, kind: Any, image: Any) -> dict[str, Any]:
 
 
 def _volume(args: argparse.Namespace, kind: Any, image: Any) -> dict[str, Any]:
-    roots = (
-        each
-        for each in image["BlockDeviceMappings"]
-        if each["DeviceName"] == image["RootDeviceName"]
-    )
-    least = sum(each["Ebs"]["VolumeSize"] for each in roots)
+    least = root_gigabytes(image)
     least += (
         -(-kind["MemoryInfo"]["SizeInMiB"] // 1024) * args.hibernate
     )  # The memory is written there.

@@ -2,33 +2,29 @@
 
 import argparse
 import contextlib
-import dataclasses
 import math
 import os
-import shutil
-import signal
-import subprocess
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from _dlrt_tools.arguments import Refusal, at_least, directory, program_name
 from _dlrt_tools.aws.account import Account, explained
+from _dlrt_tools.aws.attempt import Attempt, Setting
+from _dlrt_tools.aws.history import AttemptRecord, History, Outcome
 from _dlrt_tools.aws.jobs import Job, Queue
+from _dlrt_tools.aws.journal import repeating, say
+from _dlrt_tools.aws.lease import Lease
+from _dlrt_tools.aws.member import Member, find_fault
+from _dlrt_tools.aws.notices import Notices
 from _dlrt_tools.aws.records import Records
-from _dlrt_tools.run import PREEMPTED, Ending, supervise, trap
+from _dlrt_tools.run import add_hang_timeout
+from _dlrt_tools.supervisor import PREEMPTED
 
 SUMMARY = "run jobs from an SQS queue, and requeue the current job if this instance is preempted"
 
-_POLL_SECONDS = 1.0
 _LONGEST_TURN = 11.5 * 3600  # SQS hides a message for 12 hours at most.
-_LAST_SECONDS = 20  # Of a notice. Until then, a job's own watcher knows the deadline best.
-_UNPROTECTED = "cannot set scale-in protection, and will try again"
-_FINISHED = Ending(0, saved=False)
-_MOST_OWN_STOPS = 20  # A command that always exits with 75 must not be paid for for ever.
+_SECONDS_BETWEEN_REPORTS = 20
+_LONGEST_BOOT = 3600
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -48,14 +44,20 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add(
         "--records",
         metavar="s3://…",
-        help="where to upload each job's output and record that the job has finished",
+        help="where each job's code, output, files and attempts are kept",
     )
     add(
         "--protect",
         nargs=2,
         metavar=("GROUP", "INSTANCE"),
-        help="protect this Auto Scaling instance from scale-in while a job runs",
+        help="protect this Auto Scaling instance during a job, and mark it unhealthy if it fails",
     )
+    add(
+        "--reports",
+        metavar="s3://…",
+        help="with --protect, where to upload the worker's own status and log",
+    )
+    add_hang_timeout(command)
     add(
         "--idle",
         type=at_least(0),
@@ -66,189 +68,147 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def _work(account: Account, args: argparse.Namespace) -> int:
-    is_signalled = trap(signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    if args.reports and not args.protect:
+        raise Refusal("--reports needs --protect, which names the instance.")
     os.environ["PYTHONUNBUFFERED"] = "1"
-    from dlrt import SpotWatcher
-
-    with SpotWatcher(interval=_POLL_SECONDS, signals=()) as watcher:
-
-        def seconds_left() -> float:
-            deadline = watcher.notice and watcher.notice.deadline
-            return 0 if is_signalled() else deadline - time.time() if deadline else math.inf
-
-        return Worker(account, args, seconds_left).work()
-
-
-def _say(text: str) -> None:
-    print(f"dlrt aws worker: {text}", file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def _or_warn(trouble: str) -> Iterator[None]:
+    member = (
+        Member(account, args.protect[0], args.protect[1], args.reports) if args.protect else None
+    )
     try:
         with explained():
-            yield
-    except (Refusal, OSError) as error:
-        _say(f"warning: {trouble}: {error}")
-
-
-@contextlib.contextmanager
-def _repeating(seconds: float, work: Callable[[], None], trouble: str) -> Iterator[None]:
-    done = threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(seconds):
-            with _or_warn(trouble):
-                work()
-
-    (thread := threading.Thread(target=repeat)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+            return Worker(account, args, member).work()
+    except Exception as error:
+        if member is not None:
+            member.resign(str(error) if isinstance(error, Refusal) else repr(error))
+        raise
 
 
 class Worker:
-    def __init__(
-        self, account: Account, args: argparse.Namespace, seconds_left: Callable[[], float]
-    ) -> None:
-        self._args, self._seconds_left = args, seconds_left
+    def __init__(self, account: Account, args: argparse.Namespace, member: Member | None) -> None:
+        self._args, self._member, self._notices = args, member, Notices()
         self._queue = Queue(account, args.queue)
-        self._hidden_for = self._queue.visibility_timeout()
+        self._hidden_for, self._tries = self._queue.limits()
         if self._hidden_for == 0:
             raise Refusal(
                 "the queue's VisibilityTimeout is 0, so every worker would run the same job. Set "
                 "it to 300."
             )
         self._records = Records(account, args.records) if args.records else None
-        self._scaling = account.client("autoscaling") if args.protect else None
-        self._is_protected: bool | None = None
-        self._hidden_until = 0.0
+        self._history("none")  # A bucket that cannot be listed shows now, and costs no job a try.
+        self._fault: str | None = None
+        self._setting = Setting(
+            args.dir,
+            args.discard,
+            args.hang_timeout,
+            _LONGEST_TURN,
+            self._records,
+            self._notices,
+            self._is_host_broken,
+        )
+        # An instance that was started for a job has been paid for since it booted.
+        uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
+        self._booted = time.time() - uptime if args.reports and uptime < _LONGEST_BOOT else None
 
     def work(self) -> int:
+        self._is_host_broken()
         idle = math.inf if self._args.idle is None else self._args.idle
         last_job = time.monotonic()
-        while self._seconds_left() == math.inf:
-            self._protect(False)
-            if message := self._queue.receive(int(min(5, idle))):
-                self._hidden_until = time.monotonic() + self._hidden_for
-                self._take(message)
-                last_job = time.monotonic()
-            elif time.monotonic() - last_job >= idle:
-                return 0
-        _say("stopping on a preemption notice or a signal.")
+        self._update("idle")
+        with repeating(_SECONDS_BETWEEN_REPORTS, self._update, "cannot report to the stack"):
+            while not self._notices.has_come():
+                if self._fault is not None:
+                    raise Refusal(self._fault)
+                if message := self._queue.receive(int(min(5, idle))):
+                    self._take(message)
+                    last_job = time.monotonic()
+                elif time.monotonic() - last_job >= idle:
+                    return 0
+        say("stopping on a preemption notice or a signal.")
+        self._update()
         return PREEMPTED
 
-    def _protect(self, wanted: bool) -> None:
-        if self._scaling is None or self._is_protected == wanted:
-            return
-        group, instance = self._args.protect
-        with _or_warn(_UNPROTECTED):
-            self._scaling.set_instance_protection(
-                AutoScalingGroupName=group, InstanceIds=[instance], ProtectedFromScaleIn=wanted
-            )
-            self._is_protected = wanted
+    def _update(self, state: str | None = None) -> None:
+        if self._member is not None:
+            self._member.update(state, is_at_risk=self._notices.is_at_risk())
+
+    def _is_host_broken(self) -> bool:
+        """Only a member of a group looks, since only that can be replaced."""
+        if self._member is not None:
+            self._fault = find_fault(self._args.dir)
+        return self._fault is not None
+
+    def _history(self, job: str) -> History:
+        return self._records.history(job) if self._records else History()
 
     def _take(self, message: Any) -> None:
+        lease = Lease(self._queue, message, self._hidden_for)
         try:
             job = Job.parse(message["Body"])
         except Refusal as error:
-            _say(f"message {message['MessageId']}: {error}")
-            self._queue.hide(message, 0)
+            say(f"message {message['MessageId']}: {error}")
+            lease.release()
             return
-        if self._seconds_left() < math.inf:
-            self._queue.hand_back(message, job)
-        elif self._records and self._records.has_finished(job.id):
-            _say(f"{job.id} has finished already.")
-            self._queue.delete(message)
-        else:
-            count = len(job.command) - 1
-            _say(f"{job.id} starts: {program_name(job.command)}, with {count} argument(s).")
-            _say(f"{job.id} {self._attempt(message, job)}.")
-
-    def _attempt(self, message: Any, job: Job) -> str:
-        folder: Path = self._args.dir / job.id
-        folder.mkdir(exist_ok=True)
-        turn_ends = time.monotonic() + _LONGEST_TURN
-
-        def keep_hidden() -> None:
-            asked = time.monotonic()
-            if asked < self._hidden_until:  # After that, the message may be another worker's.
-                self._queue.hide(message, self._hidden_for)
-                self._hidden_until = asked + self._hidden_for
-
-        def should_stop() -> bool:
-            return self._seconds_left() < _LAST_SECONDS or time.monotonic() > min(
-                turn_ends, self._hidden_until
-            )
-
-        self._protect(True)
-        with contextlib.ExitStack() as during:
-            output = during.enter_context(self._output(job, folder))
-            during.enter_context(
-                _repeating(
-                    self._hidden_for / 5,
-                    keep_hidden,
-                    "cannot extend the message's visibility timeout",
-                )
-            )
-            during.enter_context(_repeating(10, lambda: self._protect(True), _UNPROTECTED))
+        trouble = "cannot extend the message's visibility timeout"
+        with repeating(self._hidden_for / 5, lease.extend, trouble):
             try:
-                ending = supervise(
-                    job.command,
-                    should_stop,
-                    cwd=folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                )
-            except Refusal as error:
-                os.write(output, f"{error}\n".encode(errors="replace"))
-                ending = Ending(127, saved=False)
-            if ending != _FINISHED and self._seconds_left() == math.inf:
-                time.sleep(1.2 * _POLL_SECONDS)  # The job may have heard of a notice first.
-        return self._settle(message, job, ending, is_turn_over=time.monotonic() > turn_ends)
+                attempt = self._admit(lease, job)
+            except Exception:
+                with contextlib.suppress(Exception):  # It is not the job's fault.
+                    lease.hand_back(job)
+                raise
+            if attempt is None:
+                return
+            count = len(job.command) - 1
+            say(f"{job.id} starts: {program_name(job.command)}, with {count} argument(s).")
+            self._update("busy")
+            say(f"{job.id} {attempt.run()}.")
+        self._update("idle")
 
-    def _settle(self, message: Any, job: Job, ending: Ending, is_turn_over: bool) -> str:
-        if ending == _FINISHED:
-            if self._records:
-                with _or_warn("cannot record that the job has finished"):
-                    self._records.mark_finished(job.id)
-            self._queue.delete(message)
-            self._discard(job)
-            return "finished"
-        if time.monotonic() > self._hidden_until:
-            return "was stopped, because its message's visibility timeout could not be extended"
-        if self._seconds_left() < math.inf or (is_turn_over and ending.saved):
-            self._queue.hand_back(message, dataclasses.replace(job, own_stops=0))
-            return "was returned to the queue"
-        if (ending.saved or ending.code == PREEMPTED) and job.own_stops < _MOST_OWN_STOPS:
-            self._queue.hand_back(message, dataclasses.replace(job, own_stops=job.own_stops + 1))
-            return "was returned to the queue"
-        self._discard(job)
-        self._queue.hide(message, 0)
-        return (
-            f"failed with code {ending.code}"
-            + ", having saved nothing in 11.5 hours" * is_turn_over
+    def _admit(self, lease: Lease, job: Job) -> Attempt | None:
+        """Settles the message at once, or makes its attempt."""
+        history = History() if self._notices.has_come() else self._await_last_attempt(job)
+        if self._notices.has_come():
+            lease.hand_back(job)
+        elif history.is_finished or history.is_cancelled:
+            say(f"{job.id} has {'finished' if history.is_finished else 'been cancelled'} already.")
+            lease.delete()
+        elif max(job.hours_used, history.hours) >= (job.max_hours or math.inf):
+            say(f"{job.id} has used its {job.max_hours} hours.")
+            self._close_last_attempt(job, history, Outcome.OUT_OF_TIME)
+            lease.release()
+        elif lease.tries > 1 and history.has_earned_new_tries():
+            self._close_last_attempt(job, history, Outcome.VANISHED)
+            lease.hand_back(job)
+        else:
+            return Attempt(self._setting, lease, job, history, self._new_record(lease, history))
+        return None
+
+    def _await_last_attempt(self, job: Job) -> History:
+        """Its worker has handed the job back first, and may still be uploading its files."""
+        while True:
+            history = self._history(job.id)
+            is_uploading = any(
+                last.outcome == Outcome.RUNNING
+                and time.time() < last.updated + self._hidden_for / 2
+                for last in history.attempts[-1:]
+            )
+            if not is_uploading or history.is_finished or self._notices.has_come():
+                return history
+            time.sleep(1)
+
+    def _close_last_attempt(self, job: Job, history: History, outcome: Outcome) -> None:
+        if self._records and history.attempts:
+            history.attempts[-1].outcome = outcome
+            self._records.record(job.id, history.attempts[-1])
+
+    def _new_record(self, lease: Lease, history: History) -> AttemptRecord:
+        # Names must differ, and sort by time though two hosts' clocks do not quite agree.
+        named = max([time.time(), *(last.updated + 1 for last in history.attempts[-1:])])
+        started, self._booted = self._booted or time.time(), None
+        return AttemptRecord(
+            time.strftime("%Y%m%d-%H%M%S", time.gmtime(named)),
+            started,
+            named,
+            is_last_try=lease.tries >= self._tries,
+            **(self._member.facts() if self._member else {}),
         )
-
-    def _discard(self, job: Job) -> None:
-        if self._args.discard:
-            shutil.rmtree(self._args.dir / job.id, ignore_errors=True)
-
-    @contextlib.contextmanager
-    def _output(self, job: Job, folder: Path) -> Iterator[int]:
-        """A descriptor for what the job prints."""
-        if (records := self._records) is None:
-            yield sys.stdout.fileno()
-            return
-        log = folder / f"output-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.log"
-        trouble = "cannot upload the output"
-        with (
-            log.open("ab") as file,
-            _repeating(60, lambda: records.upload_log(job.id, log), trouble),
-        ):
-            yield file.fileno()
-        with _or_warn(trouble):
-            records.upload_log(job.id, log)

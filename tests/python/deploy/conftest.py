@@ -6,8 +6,13 @@ import s3
 
 
 @pytest.fixture(scope="session")
-def moto(tmp_path_factory):
-    with made_up_aws.moto(tmp_path_factory.mktemp("moto")) as endpoint:
+def moto_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("moto")
+
+
+@pytest.fixture(scope="session")
+def moto(moto_folder):
+    with made_up_aws.moto(moto_folder) as endpoint:
         yield endpoint
 
 
@@ -15,7 +20,10 @@ def moto(tmp_path_factory):
 def aws(moto, monkeypatch):
     """Gives a client of moto by a service's name. Every other client in the test goes there too."""
     s3.use(monkeypatch, moto)
-    return boto3.Session().client
+    with made_up_aws.PriceList() as prices:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_PRICING", prices.endpoint)
+        yield boto3.Session().client
+        prices.shutdown()
 
 
 @pytest.fixture
