@@ -24,7 +24,7 @@ wheel=$(echo /opt/dlrt/dist/*.whl)
 if [[ -e $wheel ]]; then
   wheels=
 else
-  "${pip[@]}" wheel --no-deps --wheel-dir /opt/dlrt/dist /opt/dlrt
+  "${pip[@]}" wheel --no-deps --verbose --wheel-dir /opt/dlrt/dist /opt/dlrt
   wheel=$(echo /opt/dlrt/dist/*.whl)
 fi
 "${pip[@]}" install "${wheel}[aws]"

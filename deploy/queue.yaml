@@ -243,13 +243,14 @@ Resources:
               set -eu
               export PATH=$PATH:/usr/local/bin:/snap/bin:/opt/pytorch/bin
               export AWS_DEFAULT_REGION=${AWS::Region}
-              bucket=s3://${Name}
+              bucket=s3://${Name} log=/var/log/cloud-init-output.log
               instance=$(cat /var/lib/cloud/data/instance-id)
 
+              # An installation that prints nothing more is stuck, and the controller then ends it.
               report() {
-                echo "{\"state\": \"$1\", \"worked_at\": $(date +%s)}" |
+                echo "{\"state\": \"$1\", \"worked_at\": $(date -r "$log" +%s)}" |
                   aws s3 cp --quiet - "$bucket/workers/$instance/status" || true
-                tail -c 1M /var/log/cloud-init-output.log |
+                tail -c 1M "$log" |
                   aws s3 cp --quiet - "$bucket/workers/$instance/boot.log" || true
               }
               # Powering off works even where no call to AWS does.
@@ -551,6 +552,7 @@ Resources:
           class Memory:
               first_seen: dict[str, float] = field(default_factory=dict)
               proved: list[str] = field(default_factory=list)
+              surplus: list[str] = field(default_factory=list)  # They may be ended as they boot.
               failures: list[str] = field(default_factory=list)
               is_halted: bool = False
               failed: int = 0
@@ -582,7 +584,8 @@ Resources:
                   has_started = each.state in ("idle", "busy")
                   if not each.is_live:
                       del memory.first_seen[each.id]
-                      has_failed = each.state == "broken" or not (has_started or each.was_reclaimed)
+                      is_excused = has_started or each.was_reclaimed or each.id in memory.surplus
+                      has_failed = each.state == "broken" or not is_excused
                   elif view.now - max(born, each.worked_at) > SECONDS_WITHOUT_WORK or each.state == "broken":
                       doomed.append(each.id)
                       has_failed = view.waiting > 0 or not has_started
@@ -595,6 +598,7 @@ Resources:
                   if has_failed and each.id not in memory.failures:
                       memory.failures.append(each.id)
               memory.proved = [name for name in memory.proved if name in memory.first_seen]
+              memory.surplus = [name for name in memory.surplus if name in memory.first_seen]
               if view.waiting + view.running == 0:
                   memory.failures.clear()
               memory.is_halted = len(memory.failures) >= MOST_FAILURES
@@ -609,6 +613,8 @@ Resources:
               busy = sum(each.state == "busy" for each in live)
               needed = min(view.waiting + view.running, view.max_workers)
               wanted = min(needed, busy) if memory.is_halted else needed
+              if len(live) > wanted:
+                  memory.surplus = [each.id for each in live if each.state != "busy"]
 
               # Spot is always asked for. An on-demand worker goes once a spot one can take its job.
               short_for = memory.lasted("short", len(live) < wanted, view.now)

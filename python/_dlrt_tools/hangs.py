@@ -96,6 +96,10 @@ class HangDetector:
         awake = (each for pid, each in ranks if pid in processes and processes[pid].state != "T")
         if behind := next((each["behind"] for each in awake if each["behind"]), ""):
             lines.append(f"The job waits for {behind}, which fell behind.")
+        elif any(each["size"] > 1 for _, each in ranks):
+            lines.append(
+                "No rank is behind. Compare their stacks: they may be in different collectives."
+            )
         return "\n".join(lines)
 
     def _describe(self, name: str, process: Process) -> str:

@@ -38,6 +38,6 @@ def stack_of(pid: int, folder: Path) -> str:
                 if not (more := file.read()) and text:
                     break
                 text += more
-            return text.strip()
+            return re.sub(r"Thread .*\n  <no Python frame>\n*", "", text).strip()
     except OSError:
         return ""

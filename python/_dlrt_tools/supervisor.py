@@ -20,6 +20,7 @@ from _dlrt_tools.stacks import FOLDER_VARIABLE
 PREEMPTED = 75
 HUNG = 124
 SECONDS_TO_SAVE = 120
+_SECONDS_OF_LONG_WORK = 900
 _SECONDS_TO_DIE = 60
 """A process that is stuck in a driver outlives SIGKILL."""
 _PR_SET_CHILD_SUBREAPER = 36
@@ -74,9 +75,8 @@ def supervise(
             if process.returncode is not None or should_stop():
                 told_at = min(told_at, now)
             # A job that still makes progress, or is saving, may be on its way out.
-            is_busy = detector.is_watching and (
-                detector.is_in_long_work or detector.silence < SECONDS_TO_SAVE
-            )
+            patience = _SECONDS_OF_LONG_WORK if detector.is_in_long_work else SECONDS_TO_SAVE
+            is_busy = detector.is_watching and detector.silence < patience
             if report or must_end() or (now > told_at + SECONDS_TO_SAVE and not is_busy):
                 killed_at = min(killed_at, now)
             for each in descendants() if min(told_at, killed_at) <= now else ():
@@ -111,9 +111,13 @@ def _start(
             if isinstance(error, OSError)
             else "one of its arguments is not valid text"
         )
-        raise Refusal(
-            f"cannot start {program_name(command)}: {why}. Check its name and the PATH."
-        ) from None
+        is_there = "/" in command[0] and os.path.lexists(Path(folder or "", command[0]))
+        advice = (
+            "its mode, its #! line, and that its lines end in LF"
+            if is_there
+            else "its name and the PATH"
+        )
+        raise Refusal(f"cannot start {program_name(command)}: {why}. Check {advice}.") from None
 
 
 def _reap(process: subprocess.Popen[bytes]) -> bool:

@@ -14,6 +14,7 @@ from dlrt import _C, _compilation
 from dlrt._accelerate import unwrapped
 from dlrt._checks import as_float, as_int
 from dlrt._compile_cache import CompileCache
+from dlrt._errors import Preempted
 from dlrt._graphs import calling_before_replays
 from dlrt._importing import open_source
 from dlrt._lifetime import close_with
@@ -232,6 +233,7 @@ class CheckpointManager:
         """
         if isinstance(step, str) and step != "best":
             raise ValueError(f'step must be a number or "best", not {step!r}. A path is source=.')
+        _compilation.follow()
         return self._native.restore(
             None if isinstance(step, str) else as_int("step", step),
             isinstance(step, str),
@@ -262,7 +264,11 @@ class CheckpointManager:
 
     def step(self) -> None:
         """Counts one step, and saves if one is due. After a notice, saves and raises Preempted."""
-        self._native.step()
+        try:
+            self._native.step()
+        except Preempted:
+            self._upload_compile_cache()
+            raise
         self._upload_compile_cache()
 
     def _upload_compile_cache(self) -> None:

@@ -22,7 +22,14 @@ HOOK = (
     // 60
 )
 TURN = 690
-FAULTS = ("no network", "fails to install", "resigns", "freezes", "loses its GPU")
+FAULTS = (
+    "no network",
+    "fails to install",
+    "hangs installing",
+    "resigns",
+    "freezes",
+    "loses its GPU",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,6 +55,7 @@ class Instance:
     is_spot: bool
     ready_at: int
     fault: str | None
+    launched: int
     last_work: int
     state: str = "booting"
     worked_at: int = 0
@@ -69,7 +77,7 @@ class Simulation:
         self.memory, self.desired = controller.Memory(), {True: 0, False: 0}
         self.drought_until = self.bad_image_until = 0
         self.failing_since = self.halted_since = None
-        self.is_suspended = False
+        self.is_suspended = self.has_wheel = False
         self.longest_idle = self.failure_alarms = self.launches_of_bad_image = 0
         self.most_launches_of_bad_image = self.unserved = self.longest_unserved_without_alarm = 0
         self.events = dict.fromkeys(["notice", "vanished", "hang", "on demand", "suspended"], 0)
@@ -116,9 +124,10 @@ class Simulation:
         )
         for event in filter(None, [fault, None if is_spot else "on demand"]):
             self.events[event] += 1
-        ready_at = self.now + self.random.randint(4, 8)
+        # The first worker also builds dlrt.
+        ready_at = self.now + self.random.randint(4, 8) + 20 * (not self.has_wheel)
         self.instances.append(
-            Instance(f"i-{next(self.numbers)}", is_spot, ready_at, fault, self.now)
+            Instance(f"i-{next(self.numbers)}", is_spot, ready_at, fault, self.now, self.now)
         )
 
     def scale(self):
@@ -214,14 +223,17 @@ class Simulation:
         elif instance.is_frozen or instance.state == "broken" or instance.fault == "no network":
             pass
         elif self.now < instance.ready_at:
-            if self.now > instance.ready_at - 3:  # It is paid for, and counts as idle here.
-                instance.state, instance.worked_at = "installing", self.now
+            if self.now >= instance.launched + 3:  # Until then it boots, which counts as idle.
+                instance.state = "installing"
+                instance.last_work = instance.worked_at = self.now
+        elif instance.fault == "hangs installing":
+            pass
         elif instance.fault in ("fails to install", "resigns"):
             self.resign(instance)
         elif instance.message:
             self.work(instance)
         elif instance.ends_at is None:
-            instance.state = "idle"
+            instance.state, self.has_wheel = "idle", True
             self.take(instance)
 
     def resign(self, instance):
@@ -233,7 +245,7 @@ class Simulation:
             return
         history = message.work.history
         if message.deliveries > 1 and history.has_earned_new_tries():
-            history.attempts[-1].outcome = Outcome.VANISHED
+            history.attempts[-1].outcome = Outcome.RETURNED
             self.hand_back(message)
             return self.take(instance)
         history.attempts.append(AttemptRecord("", self.now, self.now))

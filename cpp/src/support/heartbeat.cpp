@@ -30,10 +30,9 @@ std::atomic<int64_t> last_step = 0;
 std::atomic<int> long_works = 0;
 std::atomic<bool> is_stepping = false;
 std::atomic<bool> has_begun = false;
-std::atomic<pthread_t> training_thread{};
 
 std::unique_ptr<at::ObserverContext> note_operation(const at::RecordFunction& /*operation*/) {
-  if (pthread_equal(pthread_self(), training_thread) != 0) ++own_beats;
+  ++own_beats;
   return nullptr;
 }
 
@@ -136,7 +135,6 @@ bool handle_forks_and_exit() {
 
 void begin() {
   if (has_begun || has_begun.exchange(true)) return;
-  training_thread = pthread_self();
   const auto folder = variable(std::getenv, "DLRT_HEARTBEAT_DIR");
   if (!folder) return;
   [[maybe_unused]] static const bool is_handled = handle_forks_and_exit();
@@ -154,7 +152,6 @@ void reached(int64_t step) {
 
 void looped() {
   begin();
-  training_thread = pthread_self();
   is_stepping = true;
   ++own_beats;
 }

@@ -9,7 +9,7 @@
 ///
 /// A thread keeps the process's status in a file of the folder that `DLRT_HEARTBEAT_DIR` names,
 /// which python/_dlrt_tools/hangs.py reads. Progress is a step, the end of a `LongWork`, or any
-/// tensor operation on the training thread, so an evaluation need not announce itself.
+/// tensor operation, so an evaluation need not announce itself.
 namespace dlrt::heartbeat {
 
 /// The run has completed `step` steps.

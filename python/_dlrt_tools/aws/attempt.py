@@ -55,9 +55,10 @@ class Attempt:
         self._hours_before = max(job.hours_used, history.hours)
         self._space = Workspace(setting.root, job, setting.records)
         self._log = self._space.log_of(record.name)
-        self._ran_here_last = all(
+        self._ran_here_last = any(
             self._space.log_of(last.name).exists() for last in history.attempts[-1:]
         )
+        self._keeps_files = bool(setting.records) and (setting.discards or job.has_code)
         self._files: JobFiles | None = None
         """Only once they are restored, or an upload would replace them with older ones."""
         self._is_cancelled = False
@@ -70,16 +71,13 @@ class Attempt:
         with self._recording():
             with self._keeping_files():
                 ending = self._execute()
-                is_kept = ending == Ending(0) and self._upload_files(is_last=True)
+                is_kept = ending == Ending(0) and self._upload_files()
                 if ending == Ending(0) and not is_kept:
                     ending = Ending(1)
                 outcome = self._settle(ending)  # First, since S3 may be slow and the time short.
-            if outcome != Outcome.RETURNED and not is_kept:
-                is_kept = self._upload_files(is_last=True)
-            elif not is_kept:
-                self._upload_files(is_last=False)
+            is_kept = is_kept or self._upload_files()
             self._record.outcome = outcome
-        if self._setting.discards and is_kept:
+        if self._setting.discards and is_kept and outcome != Outcome.RETURNED:
             self._space.discard()
         return self._in_words(outcome, ending)
 
@@ -99,10 +97,10 @@ class Attempt:
 
     def _restore(self) -> None:
         sent = self._space.unpack()
-        if self._records and (self._setting.discards or self._job.has_code):
-            files = JobFiles(self._records, self._job.first_id, self._space.folder)
+        if self._records and self._keeps_files:
+            files = JobFiles(self._records, self._job, self._space.folder, sent)
             with self._cancelling(self._should_stop) as cancelled:
-                files.restore(sent, self._ran_here_last, cancelled)
+                files.restore(self._ran_here_last, cancelled)
             self._files = files
 
     def _supervise(self, command: Sequence[str], seconds: float = math.inf) -> Ending:
@@ -155,14 +153,16 @@ class Attempt:
         if outcome == Outcome.FINISHED and self._records:
             with or_warn("cannot record that the job has finished"):
                 self._records.mark_finished(self._job.id)
-        if outcome in (Outcome.FINISHED, Outcome.CANCELLED):
-            self._lease.delete()
-        elif self._lease.is_lost:
-            return Outcome.VANISHED
-        elif outcome == Outcome.RETURNED:
-            self._hand_back(own_stops)
-        else:
-            self._lease.release()
+        is_over = outcome in (Outcome.FINISHED, Outcome.CANCELLED)
+        if self._lease.is_lost and not is_over:
+            return Outcome.LOST
+        with or_warn("cannot tell the queue how the job has ended"):
+            if is_over:
+                self._lease.delete()
+            elif outcome == Outcome.RETURNED:
+                self._hand_back(own_stops)
+            else:
+                self._lease.release()
         return outcome
 
     def _in_words(self, outcome: Outcome, ending: Ending) -> str:
@@ -173,7 +173,7 @@ class Attempt:
             Outcome.CANCELLED: "was cancelled",
             Outcome.HUNG: "hung, and was ended",
             Outcome.OUT_OF_TIME: f"was stopped at its limit of {self._job.max_hours} hours",
-            Outcome.VANISHED: (
+            Outcome.LOST: (
                 "was stopped, because its message's visibility timeout could not be extended"
             ),
             Outcome.FAILED: f"failed with code {ending.code}"
@@ -183,10 +183,10 @@ class Attempt:
     def _tell(self, text: str) -> None:
         os.write(self._output, f"dlrt: {text}\n".encode(errors="replace"))
 
-    def _upload_files(self, is_last: bool) -> bool:
+    def _upload_files(self) -> bool:
         """Returns whether S3 has them all. It gives up as a notice runs out."""
         if self._files is None:
-            return True
+            return not self._keeps_files
         with self._cancelling(
             lambda: self._notices.seconds_left() < _LAST_SECONDS / 2
         ) as cancelled:
@@ -194,7 +194,7 @@ class Attempt:
                 if cancelled.wait(pause**2):
                     break
                 try:
-                    self._files.upload(cancelled, with_mirrored_runs=is_last)
+                    self._files.upload(cancelled)
                     return True
                 except OSError as error:
                     self._tell(f"cannot upload the job's files: {error}")
@@ -219,7 +219,7 @@ class Attempt:
 
         def upload() -> None:
             if self._files is not None:
-                self._files.upload(over, with_mirrored_runs=False)
+                self._files.upload(over)
 
         with repeating(_SECONDS_BETWEEN_FILES, upload, "cannot upload the job's files"):
             try:

@@ -1,5 +1,6 @@
 """A folder of the user's as an archive, without what Git ignores and without secrets."""
 
+import codecs
 import gzip
 import os
 import re
@@ -20,12 +21,19 @@ MAX_BYTES = 1 << 30
 _SECRET_NAMES = (
     *(".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc"),
     *("*.key", "*.p12", "*.pfx", "*.jks", "*.ppk", "*accesskeys.csv", "*_credentials.csv"),
-    *(".netrc", ".pypirc", ".npmrc", ".git-credentials", ".pgpass", ".s3cfg", ".boto"),
+    *(".netrc", "_netrc", ".pypirc", ".npmrc", ".git-credentials", ".pgpass", ".s3cfg", ".boto"),
     *("credentials.json", "kaggle.json", "secrets.json", "secrets.toml", "secrets.y*ml"),
 )
 _SECRET_FOLDERS = {".aws", ".ssh", ".gnupg", ".kube", ".docker", ".huggingface"}
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\\n|\\r|\s)+[\w+/-]{9}")
-_AWS_SECRET = re.compile(rb"(?i)aws_?secret_?access_?key\W{1,6}[a-z0-9+/]{40}\b")
+_FORTY = rb"(?<![\w+/])(?![A-Z]{40}|[0-9a-f]{40})[A-Za-z0-9+/]{40}(?![\w+/])"
+"""As long as AWS's secret keys are, and neither a protein nor a commit."""
+_KEYS = (
+    [rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\\n|\\r|\s)+[\w+/-]{9}"],
+    [rb"(?i:secret.?access.?key)\W{1,12}" + _FORTY],
+    [rb"\b(AKIA|ASIA)[A-Z0-9]{16}\b", _FORTY],
+    [rb"\b(hf_[A-Za-z]{34}|gh[pos]_[A-Za-z0-9]{36})\b"],
+)
+"""A file holds a key if it has all the patterns of one of these."""
 _SEARCHED_BYTES = 1 << 20
 
 
@@ -94,12 +102,29 @@ def _reason_to_leave_out(folder: Path, name: Path) -> str | None:
         return "it may hold secrets"
     with path.open("rb") as file:
         start = file.read(_SEARCHED_BYTES)
-    return "it holds a key" if _PRIVATE_KEY.search(start) or _AWS_SECRET.search(start) else None
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        start = start.replace(b"\0", b"")
+    has_key = any(all(re.search(each, start) for each in patterns) for patterns in _KEYS)
+    return "it holds a key" if has_key else None
+
+
+def ignored(folder: Path) -> list[str]:
+    """What Git ignores, but for the usual caches. A whole folder is one name."""
+    names = _list(folder, "--others", "--ignored", "--directory")
+    return [name for name in names if not re.search(r"(^|/)\.|__pycache__|\.egg-info|\.pyc$", name)]
 
 
 def _unignored(folder: Path) -> Iterator[Path]:
     """Files and links, in submodules too."""
-    listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in _list(folder, "--cached", "--others"):
+        if (path := folder / name).is_symlink() or path.is_file():
+            yield path
+        elif (path / ".git").exists():
+            yield from _unignored(path)
+
+
+def _list(folder: Path, *options: str) -> list[str]:
+    listing = ["ls-files", "-z", "--exclude-standard", *options]
     # Outside a repository, or in a folder that its repository ignores, only its own rules count.
     if _git(folder, "check-ignore", "--quiet", ".").returncode == 1:
         listed = _git(folder, *listing)
@@ -109,11 +134,7 @@ def _unignored(folder: Path) -> Iterator[Path]:
             listed = _git(folder, f"--git-dir={empty}", "--work-tree=.", *listing)
     if listed.returncode != 0:
         raise Refusal(f"git cannot list {folder}: {os.fsdecode(listed.stderr).strip()}")
-    for name in sorted(set(os.fsdecode(listed.stdout).split("\0")) - {"", "./"}):
-        if (path := folder / name).is_symlink() or path.is_file():
-            yield path
-        elif (path / ".git").exists():
-            yield from _unignored(path)
+    return sorted(set(os.fsdecode(listed.stdout).split("\0")) - {"", "./"})
 
 
 def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:

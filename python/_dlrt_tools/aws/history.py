@@ -16,7 +16,8 @@ class Outcome(str, enum.Enum):
     FINISHED = "finished"
     RETURNED = "returned"
     """To the queue, with no try used."""
-    VANISHED = "vanished"
+    LOST = "lost"
+    """Its worker could not keep the message hidden."""
     FAILED = "failed"
     HUNG = "hung"
     OUT_OF_TIME = "out of time"
@@ -53,8 +54,9 @@ class History:
         return sum(each.hours for each in self.attempts)
 
     def has_earned_new_tries(self) -> bool:
-        """An instance that vanished is not the job's fault, if the job got further than before."""
-        if not self.attempts or self.attempts[-1].outcome != Outcome.RUNNING:
+        """A lost instance or a hang is taken for bad luck, if the job got further than before."""
+        unlucky = Outcome.RUNNING, Outcome.LOST, Outcome.HUNG
+        if not self.attempts or self.attempts[-1].outcome not in unlucky:
             return False
         *earlier, last = self.attempts
         return last.step > max((each.step for each in earlier), default=0)
@@ -75,7 +77,7 @@ class History:
         for last in self.attempts[-1:]:
             if last.outcome == Outcome.OUT_OF_TIME:
                 return "out of time"
-            if last.is_last_try and last.outcome not in (Outcome.RETURNED, Outcome.VANISHED):
+            if last.is_last_try and last.outcome != Outcome.RETURNED:
                 return "failed"
         return "waiting"
 

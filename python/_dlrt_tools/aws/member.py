@@ -59,7 +59,7 @@ class Member:
         self._lock = threading.Lock()
         self._is_protected: bool | None = None
         self._state = "idle"
-        self._worked_at = 0.0
+        self._worked_at = time.time()  # Until now, it was booting and installing.
         self._last_line: str | None = None
 
     def update(self, state: str | None = None, *, is_at_risk: bool = False) -> None:

@@ -21,11 +21,12 @@ PINS = "installed.txt"
 def pip_arguments(folder: Path) -> list[str]:
     if (folder / "requirements.txt").is_file():
         return ["--requirement", "requirements.txt"]
-    if not (project := folder / "pyproject.toml").is_file():
-        return []
-    settings = tomllib.loads(project.read_text("utf-8-sig"))
-    if "build-system" in settings:
+    project = folder / "pyproject.toml"
+    settings = tomllib.loads(project.read_text("utf-8-sig")) if project.is_file() else {}
+    if "build-system" in settings or (folder / "setup.py").is_file():
         return ["--editable", "."]
+    if "dependencies" in settings.get("tool", {}).get("poetry", {}):
+        raise ValueError("pip cannot read Poetry's dependencies. Export them to requirements.txt.")
     return list(settings.get("project", {}).get("dependencies", []))
 
 
@@ -47,8 +48,8 @@ def install(environment: Path) -> int:
     options = ["--no-input", "--progress-bar=off", f"--constraint={torch}", f"--constraint={pins}"]
     if code := subprocess.call([*command, *options, *pip_arguments(Path())]):
         print(
-            "dlrt: cannot install the job's requirements. They must accept the worker's "
-            f"{torch.read_text().strip()}, which dlrt is built for."
+            "dlrt: cannot install the job's requirements. pip says why above. They can name only "
+            f"files that were sent, and must accept the worker's {torch.read_text().strip()}."
         )
         return code
     found = importlib.metadata.distributions(path=[packages_in(environment)])

@@ -38,6 +38,9 @@ def _list(account: Account, args: argparse.Namespace) -> int:
         rows = [tuple(each.values()) for each in workers]
         print(f"\n{table(('WORKER', 'TYPE', 'MARKET', 'STATE'), *rows)}")
     print(f"\nCheckpoints: {stack.url('runs/JOB')}\nOther files: {stack.url('jobs/JOB/files')}")
+    for job in jobs:
+        if (first := (job["mirror"] or job["id"]).rpartition("/")[2]) != job["id"]:
+            print(f"{job['id']} continues {first}, and keeps both under that id.")
     if trouble := stack.trouble():
         print(trouble)
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 import secrets
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from _dlrt_tools.aws.account import Account
 from _dlrt_tools.aws.consent import add_yes, confirm
 from _dlrt_tools.aws.jobs import Job, Queue
 from _dlrt_tools.aws.records import CODE
+from _dlrt_tools.aws.resume import Resumption
 from _dlrt_tools.aws.stack import Stack, add_stack
 
 SUMMARY = "queue a command for a worker, with a folder of code, and print the job's id"
@@ -61,9 +63,15 @@ def _submit(account: Account, args: argparse.Namespace) -> int:
 
 
 def _submit_to_stack(stack: Stack, job: Job, args: argparse.Namespace) -> None:
+    if re.search(r"\s|^\w+=", job.command[0]):
+        raise Refusal(
+            "the command's first word must be a program. Do not quote the whole command, and set a "
+            "variable with: env NAME=VALUE PROGRAM"
+        )
     queue = stack.queue()
     selection = code.select(args.code) if args.code else None
-    mirror = _mirror_of(stack, args.resume) if args.resume else stack.url(f"runs/{job.id}")
+    resumed = Resumption(stack, args.resume, selection) if args.resume else None
+    mirror = resumed.mirror if resumed else stack.url(f"runs/{job.id}")
     job = dataclasses.replace(job, has_code=selection is not None, mirror=mirror)
     types = [
         text for key, text in sorted(stack.parameters.items()) if "InstanceType" in key and text
@@ -76,10 +84,16 @@ def _submit_to_stack(stack: Stack, job: Job, args: argparse.Namespace) -> None:
             if selection
             else ["Code: none is sent; --code sends a folder"]
         ),
+        *(
+            f"  Replaces the job's own, which is renamed: {name!r}"
+            for name in (resumed.edited if resumed else ())
+        ),
         f"Checkpoints: {mirror}",
         f"Instance: {' or '.join(types)}, billed until the job ends",
         f"Limit: {f'{job.max_hours:g} hours' if job.max_hours else 'none; --max-hours sets one'}",
     )
+    if resumed:
+        resumed.set_edited_aside()
     if selection:
         with tempfile.TemporaryFile() as file:
             selection.write(file)
@@ -93,17 +107,6 @@ def _submit_to_stack(stack: Stack, job: Job, args: argparse.Namespace) -> None:
         raise
     follow = f"To watch it, run: {stack.command('logs')} --follow {job.id}"
     print(stack.trouble() or follow, file=sys.stderr)
-
-
-def _mirror_of(stack: Stack, text: str) -> str:
-    job = stack.find_job(text)
-    if (mirror := stack.records.description(job).get("mirror")) is None:
-        raise Refusal(f"{job} was given no mirror. Submit its command again, with its own mirror.")
-    for other in stack.records.folders():
-        is_same_run = stack.records.description(other).get("mirror") == mirror
-        if is_same_run and not stack.records.history(other).is_over(time.time()):
-            raise Refusal(f"{other} has not ended. First run: {stack.command('cancel')} {other}")
-    return str(mirror)
 
 
 def _describe(selection: code.Selection, job: Job) -> Iterator[str]:
@@ -121,8 +124,11 @@ def _describe(selection: code.Selection, job: Job) -> Iterator[str]:
         yield f"  Left out: {str(name)!r} ({why})"
     if selection.left_out[_MOST_LISTED:]:
         yield f"  Left out: {len(selection.left_out) - _MOST_LISTED} more"
+    if ignored := code.ignored(folder):
+        more = f" and {len(ignored) - _MOST_LISTED} more" * bool(ignored[_MOST_LISTED:])
+        yield f"  Ignored by Git: {', '.join(map(repr, ignored[:_MOST_LISTED]))}{more}"
     try:
         arguments = pip_arguments(folder)
     except ValueError as error:
-        raise Refusal(f"cannot read {folder / 'pyproject.toml'}: {error}") from None
+        raise Refusal(f"cannot use {folder / 'pyproject.toml'}: {error}") from None
     yield f"Packages: pip install {' '.join(arguments)}" if arguments else "Packages: the image's"

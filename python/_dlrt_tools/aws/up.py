@@ -82,6 +82,8 @@ def _up(account: Account, args: argparse.Namespace) -> int:
     names = args.type or [old[key] for key in _TYPE_PARAMETERS if old.get(key)] or _DEFAULT_TYPES
     kinds = _alike_types(ec2, names)
     image = image_for(ec2, args.image or old.get("ImageId"), kinds[0])
+    if image.get("Platform") == "windows":
+        raise Refusal(f"{image['ImageId']} is not of Linux. Pass an --image from: dlrt aws ami")
     subnets = _subnets(ec2, args.subnets or _words(old.get("Subnets", "")), names)
     source = Path(
         str(importlib.metadata.distribution("dlrt").locate_file("dlrt/share/source.tar.gz"))

@@ -177,7 +177,7 @@ class Worker:
             self._close_last_attempt(job, history, Outcome.OUT_OF_TIME)
             lease.release()
         elif lease.tries > 1 and history.has_earned_new_tries():
-            self._close_last_attempt(job, history, Outcome.VANISHED)
+            self._close_last_attempt(job, history, Outcome.RETURNED)
             lease.hand_back(job)
         else:
             return Attempt(self._setting, lease, job, history, self._new_record(lease, history))

@@ -29,7 +29,7 @@ class Workspace:
     def log_of(self, attempt: str) -> Path:
         return self._own / f"output-{attempt}.log"
 
-    def unpack(self) -> set[Path]:
+    def unpack(self) -> set[str]:
         """Returns the files of the job's code. Those that are there already stay as they are."""
         if not self._job.has_code:
             return set()
@@ -47,7 +47,7 @@ class Workspace:
                     archive.extractall(self.folder, missing, filter="data")
             except (tarfile.TarError, EOFError) as error:
                 raise Refusal(f"cannot unpack the job's code: {error}. Submit it again.") from None
-        return set(paths.values())
+        return {each.name for each in paths}
 
     def install(self, run: Callable[[Sequence[str]], Ending]) -> Ending:
         """Installs the requirements of the job's code, and adds them to `variables`."""

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -63,7 +64,8 @@ class Slow:
 def long_work():
     with checkpoints.evaluating():
         time.sleep(LONG)
-    plain_evaluation()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(plain_evaluation).result()
     torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(LONG) or graph)(
         torch.ones(1)
     )

@@ -41,6 +41,7 @@ def test_what_git_ignores_stays_behind(tmp_path, place):
     elif place == "an ignored folder":
         git(make(tmp_path, {".gitignore": "p/\n"}), "init")
     assert sent(folder).keys() == kept.keys()
+    assert code.ignored(folder) == ["big.pt", "data/", "sub/x"]
 
 
 def test_a_tracked_file_is_sent_as_it_is_now_and_so_is_a_nested_repository(tmp_path):
@@ -59,12 +60,21 @@ def test_a_tracked_file_is_sent_as_it_is_now_and_so_is_a_nested_repository(tmp_p
 def test_secrets_stay_behind_even_if_git_tracks_them(tmp_path):
     secrets = dict.fromkeys([".env", "a/.env.local", "prod.env", ".aws/config", "TLS.KEY"], "")
     secrets |= {"id_ed25519": KEY, "my.pem": KEY, "gcp.json": KEY.replace("\n", "\\n")}
-    secrets |= {"settings.ini": f"aws_secret_access_key = {'a1' * 20}\n"}
-    harmless = {"env.py": "", "keys.py": 'KEY = "BEGIN PRIVATE KEY"', "ca.pem": "-----BEGIN CERT"}
+    secrets |= {"settings.ini": f"aws_secret_access_key = {'z1' * 20}\n"}
+    secret = "aB3" * 13 + "/"
+    secrets |= {"sts.json": f'{{"SecretAccessKey": "{secret}"}}', "token.txt": "hf_" + "aB" * 17}
+    secrets |= {"keys.csv": f"Access key ID,Secret access key\nAKIA{'Q' * 16},{secret}\n"}
+    secrets |= {"a.ipynb": f'"os.environ[\\"AWS_SECRET_ACCESS_KEY\\"] = \\"{secret}\\""'}
+    (tmp_path / "a.ps1").write_text(f'$env:AWS_SECRET_ACCESS_KEY="{secret}"', "utf-16")
+    harmless = {"peptides.txt": f"AKIA{'Q' * 16}\n{'MKV' * 13}L\n"} | {
+        "env.py": "",
+        "keys.py": 'KEY = "BEGIN PRIVATE KEY"',
+        "ca.pem": "-----BEGIN CERT",
+    }
     git(make(tmp_path, secrets | harmless), "init")
     git(tmp_path, "add", "--force", ".")
     assert sent(tmp_path).keys() == harmless.keys()
-    assert {str(name) for name, _ in code.select(tmp_path).left_out} == secrets.keys()
+    assert {str(name) for name, _ in code.select(tmp_path).left_out} == {*secrets, "a.ps1"}
 
 
 def test_links_stay_inside_and_environments_stay_behind(tmp_path):

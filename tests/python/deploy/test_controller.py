@@ -66,6 +66,15 @@ def test_instances_that_are_reclaimed_as_they_boot_are_no_failures():
     assert plan.spot == 1 and not memory.failures
 
 
+def test_workers_whose_jobs_are_cancelled_as_they_boot_are_no_failures():
+    memory = controller.Memory()
+    for number in range(20):
+        busy = Worker("i-busy", state="busy", worked_at=60 * number)
+        plan_at(number, memory, busy, Worker(f"i-{number}"), waiting=0, running=1)
+        plan_at(number, memory, busy, Worker(f"i-{number}", is_live=False), waiting=0, running=1)
+    assert not memory.failures
+
+
 def test_on_demand_comes_only_if_asked_for_and_goes_once_a_spot_worker_is_ready():
     for after, expected in ((0, [0, 0, 0]), (30, [0, 0, 1])):
         memory = controller.Memory()

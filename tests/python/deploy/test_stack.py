@@ -3,11 +3,17 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
+import time
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from _dlrt_tools.aws.account import Account
+from _dlrt_tools.aws.job_files import JobFiles
+from _dlrt_tools.aws.jobs import Job
+from _dlrt_tools.aws.records import Records
 from helpers import command
 from made_up_aws import DLRT
 from made_up_cloud import Cloud
@@ -167,6 +173,48 @@ def test_a_job_is_stopped_at_its_limit_and_one_that_fails_keeps_its_files_and_bo
     assert alarms(cloud) == {"Failed"}
 
 
+def test_a_later_attempt_finds_the_folder_as_the_last_one_left_it(cloud, project):
+    first = """
+        mkdir -p empty run/.hydra; echo a >run/.hydra/c; echo b >run/.mirror-1; ln -s run link
+        echo true >made.sh; chmod +x made.sh; touch -d 2011-01-01 made.sh "$(printf '\\377')"
+        rm train.py; echo 1 >>results; exit 1"""
+    second = """
+        test -d empty && test -f link/.hydra/c && ./made.sh && test -e "$(printf '\\377')" &&
+        test "$(date -r made.sh +%Y)" = 2011 && ! test -e train.py -o -e run/.mirror-1 &&
+        echo own >config"""
+    for name in ("results", "config"):
+        (project / name).write_text("0\n")
+    cloud.up("--max-workers", 1, "--tries", 2)
+    script = f"if test -e made.sh; then {second}; else {first}; fi"
+    job = cloud.submit("--code", project, "--", "sh", "-c", script)
+    cloud.until(lambda: cloud.job(job)["status"] in ("finished", "failed"))
+    assert cloud.job(job)["status"] == "finished"
+
+    (project / "config").write_text("edited\n")
+    again = cloud.submit(
+        "--code", project, "--resume", job, "--", "sh", "-c", "cat config train.py >>results"
+    )
+    cloud.until(lambda: cloud.job(again)["status"] == "finished")
+    assert cloud.read(f"jobs/{job}/files/results").startswith(b'0\n1\nedited\n"""An ordinary')
+    assert cloud.read(f"jobs/{job}/files/config.{job}") == b"own\n"
+    assert f"{again} continues {job}" in cloud.must("jobs")
+
+
+def test_of_a_runs_file_the_newer_copy_comes_back(cloud, tmp_path):
+    cloud.up()
+    s3, never = cloud.aws("s3"), threading.Event()
+    s3.put_object(Bucket=cloud.bucket, Key="jobs/j/files/run/best.pt", Body=b"old")
+    time.sleep(1.1)  # S3's times are in seconds.
+    s3.put_object(Bucket=cloud.bucket, Key="runs/j/run/dlrt-files/best.pt", Body=b"new")
+    job = Job("j", ["true"], mirror=f"s3://{cloud.bucket}/runs/j")
+    files = JobFiles(Records(Account(None), f"s3://{cloud.bucket}/jobs"), job, tmp_path, set())
+    files.restore(False, never)
+    files.upload(never)
+    assert (
+        (tmp_path / "run/best.pt").read_bytes() == cloud.read("jobs/j/files/run/best.pt") == b"new"
+    )
+
+
 def test_a_jobs_requirements_are_installed_for_it_alone(cloud, project, monkeypatch):
     with zipfile.ZipFile(project / "made_up-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("made_up.py", "import torch, dlrt")
@@ -185,7 +233,7 @@ def test_a_jobs_requirements_are_installed_for_it_alone(cloud, project, monkeypa
     cloud.until(lambda: cloud.job(clashing)["status"] == "failed")
     assert [cloud.job(each)["status"] for each in (good, other)] == ["finished", "failed"]
     assert cloud.read(f"jobs/{good}/installed.txt") == b"made_up==1\n"
-    assert "They must accept the worker's torch==" in logs(cloud, clashing).stdout
+    assert "must accept the worker's torch==" in logs(cloud, clashing).stdout
 
 
 def test_a_worker_whose_disk_fails_hands_its_job_back_and_is_replaced(cloud, tmp_path):
