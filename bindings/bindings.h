@@ -21,6 +21,7 @@ void bind_checkpointer(py::module_& module);
 void bind_spot(py::module_& module);
 void bind_amp(py::module_& module);
 void bind_data(py::module_& module);
+void bind_image_ops(py::module_& module);
 void bind_loader(py::module_& module);
 void bind_samples(py::module_& module);
 void bind_digest(py::module_& module);

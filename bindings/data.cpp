@@ -18,34 +18,41 @@ auto opening() {
 
 void bind_images(py::module_& module) {
   py::class_<ImageTransform>(module, "ImageTransform")
-      .def(py::init([](int64_t height, int64_t width, std::optional<int64_t> resize,
-                       std::array<double, 2> scale, std::array<double, 2> ratio, double flip,
-                       int interpolation, std::array<double, 3> mean, std::array<double, 3> std,
-                       int normalize, bool channels_last, bool exif_orientation,
-                       bool reduced_decode) {
-        const ImageTransform transform{height,
-                                       width,
-                                       resize,
-                                       scale,
-                                       ratio,
-                                       flip,
-                                       static_cast<ImageTransform::Interpolation>(interpolation),
-                                       mean,
-                                       std,
-                                       static_cast<ImageTransform::Normalize>(normalize),
-                                       channels_last,
-                                       exif_orientation,
-                                       reduced_decode};
-        transform.validate();
-        return transform;
-      }));
+      .def(
+          py::init([](int64_t height, int64_t width, std::optional<int64_t> resize,
+                      std::array<double, 2> scale, std::array<double, 2> ratio, double flip,
+                      int interpolation, std::array<double, 3> mean, std::array<double, 3> std,
+                      int normalize, bool channels_last, bool exif_orientation, bool reduced_decode,
+                      std::optional<std::vector<data::Operation>> operations, int64_t channels) {
+            const ImageTransform transform{
+                height,
+                width,
+                resize,
+                scale,
+                ratio,
+                flip,
+                static_cast<ImageTransform::Interpolation>(interpolation),
+                mean,
+                std,
+                static_cast<ImageTransform::Normalize>(normalize),
+                channels_last,
+                exif_orientation,
+                reduced_decode,
+                /*crops=*/!operations,
+                std::move(operations).value_or(std::vector<data::Operation>()),
+                channels};
+            transform.validate();
+            return transform;
+          }));
   py::class_<data::ImageOptions>(module, "ImageOptions")
-      .def(py::init<std::optional<ImageTransform>, bool, int64_t>());
+      .def(py::init<std::optional<ImageTransform>, bool, int64_t, std::vector<ImageTransform>>());
 
   using data::Images;
   py::class_<Images, data::Source, std::shared_ptr<Images>>(module, "Images")
       .def("whole", [](const Images& self, int64_t index,
                        uint64_t key) { return run([&] { return self.whole({index, key}); }); })
+      .def("views", [](const Images& self, int64_t index,
+                       uint64_t key) { return run([&] { return self.views({index, key}); }); })
       .def("label", &Images::label)
       .def("name", [](const Images& self, int64_t index) { return py::bytes(self.name(index)); });
   py::class_<data::ImageFolder, Images, std::shared_ptr<data::ImageFolder>>(module, "ImageFolder")

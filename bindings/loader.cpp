@@ -74,6 +74,7 @@ void bind_order(py::module_& module) {
         return indices;
       });
   module.def("derive", &derive);
+  module.def("batch_key", &batch_key);
   module.def("take_seed", &take_seed);
   module.attr("MOST_BATCHES_AHEAD") = ReadAhead::most_batches;
 
@@ -134,6 +135,7 @@ void bind_transport(py::module_& module) {
              PythonReader reader(given);
              return self.next(token, reader);
            })
+      .def("delivered_at", [](const Iteration& self) { return self.delivered_at(); })
       .def("interrupt", &Iteration::interrupt);
 
   py::class_<Sender>(module, "Sender")
@@ -179,6 +181,7 @@ void bind_loader(py::module_& module) {
       .def("start", running(&DataLoader::start))
       .def("next", running(&DataLoader::next))
       .def("peek", running(&DataLoader::peek))
+      .def("batch_key", running(&DataLoader::batch_key))
       .def("size", &DataLoader::size)
       .def("epoch", &DataLoader::epoch)
       .def("position", &DataLoader::position)

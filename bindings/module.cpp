@@ -9,6 +9,7 @@ PYBIND11_MODULE(_C, module) {
   bind_checkpoint(module);
   bind_checkpointer(module);
   bind_amp(module);
+  bind_image_ops(module);
   bind_data(module);
   bind_loader(module);
   bind_samples(module);

@@ -15,6 +15,9 @@ target_compile_features(dlrt PUBLIC cxx_std_20)
 target_compile_definitions(dlrt PRIVATE DLRT_VERSION="${PROJECT_VERSION}"
                                         DLRT_BUILD_PYTHON="${Python_EXECUTABLE}")
 target_compile_options(dlrt PRIVATE -fno-semantic-interposition)
+# Pixels must be the same on every processor, and only some would fuse a product with a sum. With no
+# traps to keep, loops that compare floats are vectorised.
+target_compile_options(dlrt PRIVATE -ffp-contract=off -fno-trapping-math)
 
 # A folder is one batch, so a change recompiles only its own. The headers of c10d and torch::nn cost
 # more than the rest of a batch, so their folders share one, as do the small folders.

@@ -25,6 +25,7 @@ MAY_INCLUDE: dict[str, tuple[str, ...]] = {
     "spot": (*_BASE, "distributed"),
     "c10d": (*_BASE, "distributed"),
     "images": (*_BASE, "data"),
+    "images/ops": (*_BASE, "images"),
     "frontend": (*_BASE, "amp"),
 }
 """By folder of cpp/src. Any may also include itself, and the public headers."""

@@ -5,16 +5,21 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "dlrt/image.h"
 #include "dlrt/source.h"
 
 namespace dlrt::data {
 
-/// From a picture of any size to a tensor of one size, with torchvision's parameters and
-/// antialiasing. Only the part of a JPEG that is used is decoded.
+/// From a picture of any size to a tensor of one size: a list of operations, and then
+/// normalization. Only the part of a JPEG that is used is decoded.
+///
+/// `train` and `eval` start the list with a crop that `resize`, `scale`, `ratio`, `flip` and
+/// `interpolation` describe. Add any of image_ops.h, or functions of your own, to `operations`.
 struct ImageTransform {
-  /// How to resize. Both are antialiased.
-  enum class Interpolation { Bilinear, Bicubic };
+  /// How to resize.
+  using Interpolation = data::Interpolation;
   /// Where pixels become `(pixel / 255 - mean) / std`. On the device, they cross the bus as uint8,
   /// a quarter of the bytes. With `None` they stay uint8.
   enum class Normalize { Host, Device, None };
@@ -24,6 +29,10 @@ struct ImageTransform {
   /// Resizes the shorter side to `resize`, and crops `size` x `size` from the centre.
   static ImageTransform eval(int64_t size, int64_t resize) {
     return {.height = size, .width = size, .resize = resize};
+  }
+  /// Only `operations`, which must give an image of `height` x `width`.
+  static ImageTransform of(int64_t height, int64_t width, std::vector<Operation> operations) {
+    return {.height = height, .width = width, .crops = false, .operations = std::move(operations)};
   }
 
   int64_t height = 224;  ///< Of the output, in pixels.
@@ -44,6 +53,9 @@ struct ImageTransform {
   bool exif_orientation = false;  ///< Turns a JPEG upright as its EXIF data says.
   /// Decodes a JPEG at a half, a quarter or an eighth of its size when that leaves enough pixels.
   bool reduced_decode = false;
+  bool crops = true;                  ///< Whether the list starts with that of `train` or `eval`.
+  std::vector<Operation> operations;  ///< The rest of the list.
+  int64_t channels = 3;               ///< Of the output. Make it 1 after `ops::Grayscale`.
 
   /// Throws `std::invalid_argument` for a value that is out of range.
   void validate() const;
@@ -56,10 +68,14 @@ struct ImageOptions {
   /// Whether a file that cannot be decoded gives a warning, and another sample takes its place.
   bool skip_errors = false;
   int64_t max_pixels = 178'956'970;  ///< A larger image is refused before it is decoded.
+  /// Further transforms of the same decoded image, each with draws of its own. `transform` alone
+  /// decides `exif_orientation`, and `reduced_decode` then does not apply.
+  std::vector<ImageTransform> more_views;
 };
 
 /// Labelled JPEG, PNG, WebP and BMP images, whose format is detected from their content. A sample
-/// is an RGB image of shape `[3, height, width]` and an int64 label. Thread safe.
+/// is an image of shape `[channels, height, width]` for each view, and then an int64 label. Thread
+/// safe.
 class Images : public Source {
  public:
   ~Images() override;
@@ -70,6 +86,9 @@ class Images : public Source {
 
   /// A sample with no transform: the whole image as uint8, and its label.
   std::pair<at::Tensor, int64_t> whole(const Sample& sample) const;
+
+  /// One sample's views and its label. Each view has the size that its operations give it.
+  std::pair<std::vector<at::Tensor>, int64_t> views(const Sample& sample) const;
 
   /// The label of sample `index`.
   virtual int64_t label(int64_t index) const = 0;

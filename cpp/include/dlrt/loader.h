@@ -70,6 +70,9 @@ class DataLoader final : public Stateful {
   std::optional<Batch> next(int64_t iteration);
   /// The batch that comes next, without using it up.
   Batch peek();
+  /// A seed for the batch that `next` or `peek` gave last, as for `data::BatchMix`. It depends only
+  /// on the loader's seed, the epoch, the position and the rank.
+  uint64_t batch_key() const;
 
   int64_t size() const;  ///< This rank's batches in a whole epoch.
   int64_t epoch() const;

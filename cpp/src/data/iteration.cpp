@@ -51,6 +51,7 @@ bool Iteration::next(int64_t token, BatchReader& reader, Progress::OuterLock out
     reader.deliver(receive(reader, std::move(sent->upload)));
     place_ = place;
     if (!sent->item.is_batch) continue;
+    delivered_at_ = *cursor;
     progress_.advance(sent->item.position, sent->item.samples, waited.count());
     return true;
   }

@@ -42,6 +42,8 @@ class Iteration {
   /// Delivers one batch, or returns false at the end of the epoch. `token` is `Progress::start`'s,
   /// and `reader` must be the same for as long as that is.
   bool next(int64_t token, BatchReader& reader, Progress::OuterLock outer = nullptr);
+  /// Where the batch that was delivered last starts.
+  const Cursor& delivered_at() const { return delivered_at_; }
   /// The reader has lost its place, and must be sent there again.
   void interrupt() { place_.reset(); }
 
@@ -60,6 +62,7 @@ class Iteration {
   /// The token and the count of jumps for which the reader is where the cursor is.
   std::optional<std::pair<int64_t, int64_t>> place_;
   std::optional<Sent> ahead_;
+  Cursor delivered_at_;
 };
 
 }  // namespace dlrt

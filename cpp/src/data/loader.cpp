@@ -62,6 +62,7 @@ struct DataLoader::Impl final : BatchReader {
   BatchTransfer transfer;
   Cursor unread;
   Batch delivered;
+  Cursor delivered_at;
   Iteration iteration{progress, transfer};
   Prefetcher prefetcher;  // Last, since its threads use the rest.
 };
@@ -81,6 +82,7 @@ int64_t DataLoader::start() {
 std::optional<Batch> DataLoader::next(int64_t iteration) {
   std::unique_lock lock(impl_->mutex);
   if (!impl_->iteration.next(iteration, *impl_, &lock)) return std::nullopt;
+  impl_->delivered_at = impl_->iteration.delivered_at();
   return std::move(impl_->delivered);
 }
 
@@ -89,8 +91,14 @@ Batch DataLoader::peek() {
   if (size() == 0) fail("the loader has no batch: its dataset has {} samples", impl_->length);
   impl_->transfer.connect();
   const Cursor at = impl_->settled(impl_->progress.upcoming());
+  impl_->delivered_at = at;
   impl_->deliver(impl_->transfer.receive(impl_->transfer.send(impl_->make(at))));
   return std::move(impl_->delivered);
+}
+
+uint64_t DataLoader::batch_key() const {
+  const std::scoped_lock lock(impl_->mutex);
+  return dlrt::batch_key(impl_->delivered_at, impl_->options.rank);
 }
 
 int64_t DataLoader::size() const {

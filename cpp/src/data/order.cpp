@@ -45,6 +45,11 @@ std::vector<data::Sample> Order::range(int64_t begin, int64_t count) const {
   return samples;
 }
 
+uint64_t batch_key(const Cursor& cursor, int64_t rank) {
+  const Order order(1, cursor.seed, cursor.epoch, false, cursor.salt);
+  return derive(mix(~order.key_at(cursor.position)), rank);
+}
+
 LoaderOptions validated(const LoaderOptions& options) {
   const auto within = [](std::string_view name, int64_t value, int64_t least, int64_t most) {
     require(value >= least && value <= most, "{} must be from {} to {}, not {}", name, least, most,

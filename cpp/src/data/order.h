@@ -59,6 +59,9 @@ class Order {
   std::array<uint64_t, 8> round_keys_{};
 };
 
+/// The seed for randomness that belongs to the whole batch which `rank` gets at `cursor`.
+uint64_t batch_key(const Cursor& cursor, int64_t rank);
+
 /// One rank's share of a global batch.
 struct Slice {
   int64_t begin = 0;

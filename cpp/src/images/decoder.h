@@ -6,14 +6,9 @@
 #include <string_view>
 #include <vector>
 
-namespace dlrt::data {
+#include "dlrt/image.h"
 
-struct Region {
-  int64_t x = 0;
-  int64_t y = 0;
-  int64_t width = 0;
-  int64_t height = 0;
-};
+namespace dlrt::data {
 
 /// Rows of RGB bytes.
 struct Pixels {

@@ -2,41 +2,53 @@
 
 #include <algorithm>
 #include <cmath>
-
-#include "data/order.h"
-#include "images/decoder.h"
-#include "support/report.h"
+#include <numbers>
 
 namespace dlrt::data {
 namespace {
-
-class Draws {
- public:
-  explicit Draws(uint64_t key) : key_(key) {}
-
-  double uniform(double low, double high) {
-    return low + (high - low) * std::ldexp(static_cast<double>(derive(key_, count_++) >> 11), -53);
-  }
-  int64_t up_to(int64_t most) { return static_cast<int64_t>(derive(key_, count_++) % (most + 1)); }
-
- private:
-  uint64_t key_;
-  uint64_t count_ = 0;
-};
 
 /// As Python's `round`: a half goes to the even neighbour.
 int64_t rounded(double value) {
   return std::llrint(value);
 }
 
-Region random_crop(const ImageTransform& transform, int64_t width, int64_t height, Draws& draws) {
-  const auto [narrowest, widest] = transform.ratio;
+double filter_at(double distance, Interpolation interpolation) {
+  const double x = std::abs(distance);
+  if (interpolation == Interpolation::Nearest) return 1;
+  if (interpolation == Interpolation::Bilinear) return std::max(1 - x, 0.0);
+  if (interpolation == Interpolation::Lanczos) {
+    const double angle = std::numbers::pi * x;
+    return x == 0 ? 1 : x < 3 ? 3 * std::sin(angle) * std::sin(angle / 3) / (angle * angle) : 0;
+  }
+  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+  return x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
+}
+
+}  // namespace
+
+void Axis::keep(int64_t from, int64_t length) {
+  first += reversed ? count - from - length : from;
+  count = length;
+}
+
+void Axis::stretch(int64_t new_size) {
+  *this = {static_cast<double>(first),
+           static_cast<double>(first + count),
+           new_size,
+           0,
+           new_size,
+           reversed};
+}
+
+Region random_region(std::array<double, 2> scale, std::array<double, 2> ratio, int64_t width,
+                     int64_t height, Draws& draws) {
+  const auto [narrowest, widest] = ratio;
   const auto area = static_cast<double>(width * height);
   for (int attempt = 0; attempt < 10; ++attempt) {
-    const double pixels = area * draws.uniform(transform.scale[0], transform.scale[1]);
-    const double ratio = std::exp(draws.uniform(std::log(narrowest), std::log(widest)));
-    const int64_t across = rounded(std::sqrt(pixels * ratio));
-    const int64_t down = rounded(std::sqrt(pixels / ratio));
+    const double pixels = area * draws.uniform(scale[0], scale[1]);
+    const double shape = std::exp(draws.uniform(std::log(narrowest), std::log(widest)));
+    const int64_t across = rounded(std::sqrt(pixels * shape));
+    const int64_t down = rounded(std::sqrt(pixels / shape));
     if (across > 0 && across <= width && down > 0 && down <= height) {
       return {draws.up_to(width - across), draws.up_to(height - down), across, down};
     }
@@ -49,61 +61,17 @@ Region random_crop(const ImageTransform& transform, int64_t width, int64_t heigh
   return {(width - across) / 2, (height - down) / 2, across, down};
 }
 
-double filter_at(double distance, bool cubic) {
-  const double x = std::abs(distance);
-  if (!cubic) return std::max(1 - x, 0.0);
-  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
-  return x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
+Region central_region(int64_t across, int64_t down, int64_t width, int64_t height) {
+  const auto half = [](int64_t spare) { return rounded(static_cast<double>(spare) / 2); };
+  return {half(width - across), half(height - down), across, down};
 }
 
-}  // namespace
-
-void ImageTransform::validate() const {
-  constexpr int64_t largest = 16384;
-  require(std::min(height, width) >= 1 && std::max(height, width) <= largest,
-          "size must be from 1 to {}, not {} x {}", largest, height, width);
-  if (const int64_t least = std::max(height, width); resize) {
-    require(*resize >= least && *resize <= largest,
-            "resize must be at least the crop size ({}) and at most {}, not {}", least, largest,
-            *resize);
-  }
-  for (const auto& [name, range] : {std::pair("scale", scale), {"ratio", ratio}}) {
-    require(range[0] >= 0 && range[0] <= range[1] && range[1] > 0 && range[1] <= 1e6,
-            "{} must be a (min, max) pair of positive numbers, not {}", name, range);
-  }
-  require(ratio[0] > 0, "ratio must be above 0, not {}", ratio);
-  require(flip >= 0 && flip <= 1, "flip must be a probability from 0 to 1, not {}", flip);
-  for (size_t channel = 0; channel < 3; ++channel) {
-    require(std::isfinite(mean[channel]) && std::isfinite(1 / std[channel]),
-            "mean must be finite and std must not be 0, but mean is {} and std is {}", mean, std);
-  }
-}
-
-Framing frame(const ImageTransform& transform, int64_t width, int64_t height, uint64_t key) {
-  if (transform.resize) {
-    const auto centred = [&](int64_t side, int64_t count) {
-      const int64_t size = *transform.resize * side / std::min(width, height);
-      return Axis{0, static_cast<double>(side), size,
-                  rounded(static_cast<double>(size - count) / 2), count};
-    };
-    return {centred(width, transform.width), centred(height, transform.height)};
-  }
-  Draws draws(key);
-  const bool flipped = draws.uniform(0, 1) < transform.flip;
-  const Region crop = random_crop(transform, width, height, draws);
-  const auto stretched = [](int64_t begin, int64_t length, int64_t size, bool reversed) {
-    return Axis{
-        static_cast<double>(begin), static_cast<double>(begin + length), size, 0, size, reversed};
-  };
-  return {stretched(crop.x, crop.width, transform.width, flipped),
-          stretched(crop.y, crop.height, transform.height, false)};
-}
-
-Taps taps_for(const Axis& axis, ImageTransform::Interpolation interpolation) {
-  const bool cubic = interpolation == ImageTransform::Interpolation::Bicubic;
+void find_taps(const Axis& axis, Interpolation interpolation, Taps& taps) {
+  const bool is_nearest = interpolation == Interpolation::Nearest;
+  constexpr std::array radii{1.0, 2.0, 0.5, 3.0};  // By filter.
   const double step = axis.shrinkage();
-  const double widening = std::max(step, 1.0);
-  const double reach = (cubic ? 2 : 1) * widening;
+  const double widening = is_nearest ? 1 : std::max(step, 1.0);
+  const double reach = radii.at(static_cast<size_t>(interpolation)) * widening;
   const auto least = static_cast<int64_t>(axis.begin);
   const auto most = static_cast<int64_t>(std::ceil(axis.end));
   const auto centre = [&](int64_t i) {
@@ -114,14 +82,16 @@ Taps taps_for(const Axis& axis, ImageTransform::Interpolation interpolation) {
     return std::max(static_cast<int64_t>(centre(i) - reach + 0.5), least);
   };
   const auto high = [&](int64_t i) {
-    return std::min(static_cast<int64_t>(centre(i) + reach + 0.5), most);
+    return std::min(is_nearest ? low(i) + 1 : static_cast<int64_t>(centre(i) + reach + 0.5), most);
   };
   // NOLINTEND(bugprone-incorrect-roundings)
 
-  Taps taps{.begin = low(0), .length = high(axis.count - 1) - low(0)};
+  taps.begin = low(0);
+  taps.length = high(axis.count - 1) - taps.begin;
+  taps.span = 0;
   for (int64_t i = 0; i < axis.count; ++i) taps.span = std::max(taps.span, high(i) - low(i));
   taps.first.resize(axis.count);
-  taps.weights.resize(axis.count * taps.span);
+  taps.weights.assign(axis.count * taps.span, 0);
   for (int64_t i = 0; i < axis.count; ++i) {
     const int64_t place = axis.reversed ? axis.count - 1 - i : i;
     // A short window at the far edge is padded on its near side, to stay inside the source.
@@ -131,13 +101,12 @@ Taps taps_for(const Axis& axis, ImageTransform::Interpolation interpolation) {
     double total = 0;
     for (int64_t pixel = low(i); pixel < high(i); ++pixel) {
       const double weight =
-          filter_at((static_cast<double>(pixel) + 0.5 - centre(i)) / widening, cubic);
+          filter_at((static_cast<double>(pixel) + 0.5 - centre(i)) / widening, interpolation);
       weights[pixel - first] = static_cast<float>(weight);
       total += weight;
     }
     for (float& weight : weights) weight *= static_cast<float>(1 / total);
   }
-  return taps;
 }
 
 }  // namespace dlrt::data

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "dlrt/images.h"
+#include "dlrt/image.h"
 
 // Which pixels make which. All of it is pure, and the random crop is stored format.
 namespace dlrt::data {
@@ -17,16 +17,19 @@ struct Axis {
   int64_t count = 0;
   bool reversed = false;
 
+  static Axis whole(int64_t size) { return {0, static_cast<double>(size), size, 0, size}; }
+  /// Crops the result.
+  void keep(int64_t from, int64_t length);
+  /// Resizes the result, which must not be resized yet.
+  void stretch(int64_t new_size);
   /// How many source pixels make one.
   double shrinkage() const { return (end - begin) / static_cast<double>(size); }
 };
 
-struct Framing {
-  Axis x;
-  Axis y;
-};
-
-Framing frame(const ImageTransform& transform, int64_t width, int64_t height, uint64_t key);
+/// torchvision's RandomResizedCrop, in an image of `width` x `height`.
+Region random_region(std::array<double, 2> scale, std::array<double, 2> ratio, int64_t width,
+                     int64_t height, Draws& draws);
+Region central_region(int64_t across, int64_t down, int64_t width, int64_t height);
 
 /// Each kept pixel of an axis, as a weighted sum of `span` neighbours.
 struct Taps {
@@ -38,6 +41,6 @@ struct Taps {
 };
 
 /// With Pillow's antialiasing: when shrinking, the filter widens in proportion.
-Taps taps_for(const Axis& axis, ImageTransform::Interpolation interpolation);
+void find_taps(const Axis& axis, Interpolation interpolation, Taps& taps);
 
 }  // namespace dlrt::data

@@ -1,61 +1,68 @@
 #include "dlrt/images.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <system_error>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "data/order.h"
-#include "images/resample.h"
+#include "images/lazy_image.h"
+#include "images/transform.h"
 #include "support/report.h"
 
 namespace dlrt::data {
 namespace {
 
-Canvas canvas_for(const ImageTransform& transform) {
-  Canvas canvas{.interleaved = transform.channels_last,
-                .is_float = transform.normalize == ImageTransform::Normalize::Host};
-  for (size_t channel = 0; channel < 3; ++channel) {
-    canvas.gain[channel] = static_cast<float>(1 / (255 * transform.std[channel]));
-    canvas.offset[channel] = static_cast<float>(-transform.mean[channel] / transform.std[channel]);
-  }
-  return canvas;
-}
+/// Memory that one thread keeps from sample to sample.
+struct Workspace {
+  std::string file;
+  std::vector<uint8_t> decoded;
+  LazyImage image;
+};
 
-void render(Decoder& decoder, const ImageTransform& transform, uint64_t key,
-            std::vector<uint8_t>& buffer, std::byte* out) {
-  Framing framing = frame(transform, decoder.width(), decoder.height(), key);
-  if (transform.reduced_decode) {
-    const int factor = decoder.reduce(std::min(framing.x.shrinkage(), framing.y.shrinkage()));
-    for (Axis* axis : {&framing.x, &framing.y}) {
-      axis->begin /= factor;
-      axis->end /= factor;
-    }
-  }
-  const Taps across = taps_for(framing.x, transform.interpolation);
-  const Taps down = taps_for(framing.y, transform.interpolation);
-  const Pixels pixels =
-      decoder.decode({across.begin, down.begin, across.length, down.length}, buffer);
-  resample(pixels, across, down, canvas_for(transform), out);
+Field field_of(const ImageTransform& transform, int64_t width, int64_t height) {
+  Field image{canvas_for(transform).is_float ? c10::kFloat : c10::kByte, {height, width}};
+  image.shape.insert(transform.channels_last ? image.shape.end() : image.shape.begin(),
+                     transform.channels);
+  return image;
 }
 
 }  // namespace
 
 struct Images::Impl {
-  const ImageTransform& transform() const {
-    if (options.transform) return *options.transform;
-    throw std::invalid_argument(
-        "images need a transform that gives them all the same size before they can be batched. "
-        "Pass an ImageTransform.");
+  void require_transform() const {
+    require(!views.empty(),
+            "images need a transform that gives them all the same size before they can be batched. "
+            "Pass an ImageTransform, or a torchvision recipe.");
+  }
+
+  /// Calls `finish` with each view's number, while the workspace's image is that view.
+  void render(Decoder& decoder, uint64_t key, Workspace& work,
+              c10::function_ref<void(size_t)> finish) const {
+    Pixels whole;
+    if (views.size() > 1)
+      whole = decoder.decode({0, 0, decoder.width(), decoder.height()}, work.decoded);
+    for (size_t view = 0; view < views.size(); ++view) {
+      if (views.size() > 1) {
+        work.image.open(whole, decoder.width(), decoder.height());
+      } else {
+        work.image.open(decoder, views[view].reduced_decode);
+      }
+      apply_transform(views[view], view == 0 ? key : derive(mix(key), view), work.image);
+      finish(view);
+    }
   }
 
   /// Calls `use` with the sample's decoder, or with a stand-in's if errors are skipped, and returns
   /// that image's label. The stand-in depends only on the key, so a resume picks the same.
   int64_t with_image(const Images& images, const Sample& sample, std::string& file,
-                     const std::function<void(Decoder&)>& use) {
+                     c10::function_ref<void(Decoder&)> use) {
     constexpr uint64_t attempts = 100;
     const bool upright = options.transform && options.transform->exif_orientation;
     int64_t index = sample.index;
@@ -64,6 +71,8 @@ struct Images::Impl {
         images.load(index, file);
         use(*open_image(file, options.max_pixels, upright));
         return images.label(index);
+      } catch (const std::invalid_argument& error) {
+        fail<std::invalid_argument>("cannot transform {}: {}", images.name(index), error.what());
       } catch (const std::system_error& error) {
         // Never skipped: a disk that fails now and then would make the run unrepeatable.
         fail("cannot read {}: {}", images.name(index), error.what());
@@ -85,62 +94,95 @@ struct Images::Impl {
     }
   }
 
-  /// Gain and offset, each of shape [3, 1, 1]. They are kept, since making them waits for a device.
-  std::pair<at::Tensor, at::Tensor> constants_on(c10::Device device) {
+  /// Gain and offset, each of shape [channels, 1, 1]. They are kept, since making them waits for a
+  /// device.
+  std::pair<at::Tensor, at::Tensor> constants_on(c10::Device device, size_t view) {
     const std::scoped_lock lock(mutex);
-    if (!constants.contains(device)) {
-      Canvas canvas = canvas_for(transform());
+    auto& known = constants[device][view];
+    if (!known.first.defined()) {
+      Canvas canvas = canvas_for(views[view]);
       const auto there = [&](std::array<float, 3>& values) {
-        return at::from_blob(values.data(), {3, 1, 1}, at::kFloat)
+        return at::from_blob(values.data(), {canvas.channels, 1, 1}, at::kFloat)
             .to(device, at::kFloat, false, /*copy=*/true);
       };
-      constants[device] = {there(canvas.gain), there(canvas.offset)};
+      known = {there(canvas.gain), there(canvas.offset)};
     }
-    return constants[device];
+    return known;
   }
 
   ImageOptions options;
+  std::vector<ImageTransform> views;
   std::mutex mutex;
   std::unordered_set<int64_t> reported;
-  std::unordered_map<c10::Device, std::pair<at::Tensor, at::Tensor>> constants;
+  std::unordered_map<c10::Device, std::map<size_t, std::pair<at::Tensor, at::Tensor>>> constants;
 };
 
 Images::Images(const ImageOptions& options) : impl_(std::make_unique<Impl>()) {
-  if (options.transform) options.transform->validate();
+  require(options.transform || options.more_views.empty(), "more_views needs a transform");
   require(options.max_pixels >= 1, "max_pixels must be at least 1, not {}", options.max_pixels);
   impl_->options = options;
+  impl_->views = options.more_views;
+  if (options.transform) impl_->views.insert(impl_->views.begin(), *options.transform);
+  for (const ImageTransform& view : impl_->views) view.validate();
 }
 
 Images::~Images() = default;
 
 std::vector<Field> Images::fields() const {
-  const ImageTransform& transform = impl_->transform();
-  Field image{canvas_for(transform).is_float ? c10::kFloat : c10::kByte,
-              {transform.height, transform.width}};
-  image.shape.insert(transform.channels_last ? image.shape.end() : image.shape.begin(), 3);
-  return {image, {c10::kLong, {}}};
+  impl_->require_transform();
+  std::vector<Field> fields;
+  for (const ImageTransform& view : impl_->views)
+    fields.push_back(field_of(view, view.width, view.height));
+  fields.push_back({c10::kLong, {}});
+  return fields;
 }
 
 void Images::read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const {
-  const ImageTransform& transform = impl_->transform();
-  const size_t bytes = 3 * transform.height * transform.width * c10::elementSize(fields()[0].dtype);
-  std::string file;
-  std::vector<uint8_t> buffer;
+  impl_->require_transform();
+  Workspace work;
   for (size_t i = 0; i < samples.size(); ++i) {
-    const int64_t label = impl_->with_image(*this, samples[i], file, [&](Decoder& decoder) {
-      render(decoder, transform, samples[i].key, buffer, buffers[0] + i * bytes);
+    const auto write = [&](size_t view) {
+      const ImageTransform& transform = impl_->views[view];
+      require(work.image.width() == transform.width && work.image.height() == transform.height,
+              "its operations give {} x {} pixels, but the transform's size is {} x {}",
+              work.image.width(), work.image.height(), transform.width, transform.height);
+      const Canvas canvas = canvas_for(transform);
+      const size_t values = transform.channels * transform.height * transform.width;
+      work.image.write(canvas, buffers[view] + i * values * (canvas.is_float ? sizeof(float) : 1));
+    };
+    const int64_t label = impl_->with_image(*this, samples[i], work.file, [&](Decoder& decoder) {
+      impl_->render(decoder, samples[i].key, work, write);
     });
-    std::memcpy(buffers[1] + i * sizeof(label), &label, sizeof(label));
+    std::memcpy(buffers.back() + i * sizeof(label), &label, sizeof(label));
   }
 }
 
 void Images::finish(std::vector<at::Tensor>& batch) const {
-  const ImageTransform& transform = impl_->transform();
-  at::Tensor& images = batch.front();
-  if (transform.channels_last) images = images.permute({0, 3, 1, 2});
-  if (transform.normalize != ImageTransform::Normalize::Device) return;
-  const auto [gain, offset] = impl_->constants_on(images.device());
-  images = images.mul(gain).add_(offset);
+  for (size_t view = 0; view < impl_->views.size(); ++view) {
+    at::Tensor& images = batch.at(view);
+    if (impl_->views[view].channels_last) images = images.permute({0, 3, 1, 2});
+    if (impl_->views[view].normalize != ImageTransform::Normalize::Device) continue;
+    const auto [gain, offset] = impl_->constants_on(images.device(), view);
+    images = images.mul(gain).add_(offset);
+  }
+}
+
+std::pair<std::vector<at::Tensor>, int64_t> Images::views(const Sample& sample) const {
+  impl_->require_transform();
+  Workspace work;
+  std::vector<at::Tensor> images(impl_->views.size());
+  const auto write = [&](size_t view) {
+    const Field field = field_of(impl_->views[view], work.image.width(), work.image.height());
+    images[view] = at::empty(field.shape, field.dtype).unsqueeze_(0);
+    work.image.write(canvas_for(impl_->views[view]),
+                     static_cast<std::byte*>(images[view].mutable_data_ptr()));
+  };
+  const int64_t label = impl_->with_image(*this, sample, work.file, [&](Decoder& decoder) {
+    impl_->render(decoder, sample.key, work, write);
+  });
+  finish(images);
+  for (at::Tensor& image : images) image = image.squeeze(0);
+  return {images, label};
 }
 
 std::pair<at::Tensor, int64_t> Images::whole(const Sample& sample) const {

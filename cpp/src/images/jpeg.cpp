@@ -8,6 +8,7 @@
 // clang-format on
 
 #include "images/decoder.h"
+#include "images/jpeg_scan.h"
 #include "support/report.h"
 
 namespace dlrt::data {
@@ -76,8 +77,9 @@ class JpegDecoder final : public Decoder {
     in_several_scans_ = jpeg_has_multiple_scans(&info_) != FALSE;
     info_.out_color_space = info_.num_components == 4 ? JCS_CMYK : JCS_RGB;
     jpeg_calc_output_dimensions(&info_);
-    const std::string_view scans = file.substr(file.size() - info_.src->bytes_in_buffer);
-    has_end_ = scans.rfind("\xff\xd9") != std::string_view::npos;
+    file_ = file;
+    scans_ = file.substr(file.size() - info_.src->bytes_in_buffer);
+    has_end_ = scans_.rfind("\xff\xd9") != std::string_view::npos;
   }
 
   int64_t width() const override { return info_.output_width; }
@@ -100,6 +102,19 @@ class JpegDecoder final : public Decoder {
   }
 
   Pixels decode(const Region& region, std::vector<uint8_t>& buffer) override {
+    try {
+      return read_rows(region, buffer, /*is_quick=*/true);
+    } catch (const BaselineScan::Damaged&) {
+      const unsigned reduction = info_.scale_denom;
+      jpeg_abort_decompress(&info_);
+      read_header(file_);
+      reduce(reduction);
+      return read_rows(region, buffer, /*is_quick=*/false);
+    }
+  }
+
+ private:
+  Pixels read_rows(const Region& region, std::vector<uint8_t>& buffer, bool is_quick) {
     jpeg_start_decompress(&info_);
     JDIMENSION left = 0;
     JDIMENSION columns = info_.output_width;
@@ -109,8 +124,9 @@ class JpegDecoder final : public Decoder {
       left = static_cast<JDIMENSION>(std::max<int64_t>(region.x - margin, 0));
       columns = static_cast<JDIMENSION>(std::min(region.x + region.width + margin, width())) - left;
       jpeg_crop_scanline(&info_, &left, &columns);
-      jpeg_skip_scanlines(&info_, static_cast<JDIMENSION>(region.y));
     }
+    if (is_quick) BaselineScan::take_over(info_, scans_, left, columns);
+    if constexpr (decodes_in_part) jpeg_skip_scanlines(&info_, static_cast<JDIMENSION>(region.y));
 
     const int64_t stride = int64_t{columns} * info_.output_components;
     // With a spare row. The buffer only grows, since growing clears it.
@@ -130,7 +146,8 @@ class JpegDecoder final : public Decoder {
     return {buffer.data() + 3 * (region.x - left), stride};
   }
 
- private:
+  std::string_view file_;
+  std::string_view scans_;
   jpeg_error_mgr errors_{};
   jpeg_decompress_struct info_{};
   bool in_several_scans_ = true;

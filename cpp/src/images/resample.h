@@ -1,23 +1,16 @@
 #pragma once
 
-#include <array>
-
 #include "images/decoder.h"
 #include "images/geometry.h"
 
 namespace dlrt::data {
 
-/// The form of a finished image.
-struct Canvas {
-  bool interleaved = false;  ///< Rows, columns, channels; or else channels, rows, columns.
-  bool is_float = false;     ///< Each value is `pixel * gain + offset`; or else the uint8 pixel.
-  std::array<float, 3> gain{};
-  std::array<float, 3> offset{};
-};
+/// How many floats `resample` needs to work in.
+size_t resampling_floats(const Taps& across);
 
-/// Resizes, rounds to whole pixel values and writes the result, one row at a time, so that nothing
-/// in between leaves the cache. `source` starts at the taps' `begin`.
-void resample(const Pixels& source, const Taps& across, const Taps& down, const Canvas& canvas,
-              std::byte* out);
+/// Resizes and rounds to whole pixel values, a few rows at a time, so that nothing in between
+/// leaves the cache. `source` starts at the taps' `begin`.
+void resample(const Pixels& source, const Taps& across, const Taps& down, float* work,
+              const Planes& out);
 
 }  // namespace dlrt::data

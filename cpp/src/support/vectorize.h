@@ -8,3 +8,11 @@
 #else
 #define DLRT_VECTORIZED
 #endif
+
+// Picks the lanes of two vectors by constant indices. `Indices` is a vector type of as many
+// integers.
+#ifdef __clang__
+#define DLRT_SHUFFLE(Indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define DLRT_SHUFFLE(Indices, a, b, ...) __builtin_shuffle(a, b, Indices{__VA_ARGS__})
+#endif

@@ -7,10 +7,13 @@
 // clang-format on
 #include <png.h>
 
+#include <cstring>
 #include <random>
 
+#include "dlrt/image_ops.h"
 #include "dlrt/loader.h"
 #include "helpers/helpers.h"
+#include "images/decoder.h"
 #include "images/geometry.h"
 
 namespace dlrt::test {
@@ -38,7 +41,8 @@ std::string png_of(int width, int height) {
   return file.substr(0, bytes);
 }
 
-std::string jpeg_of(int width, int height, bool progressive) {
+/// With `random`, of noise, and with any quality, subsampling, tables and restart markers.
+std::string jpeg_of(int width, int height, bool progressive, std::mt19937* random = nullptr) {
   jpeg_error_mgr errors{};
   jpeg_compress_struct info{.err = jpeg_std_error(&errors)};
   jpeg_create_compress(&info);
@@ -52,8 +56,18 @@ std::string jpeg_of(int width, int height, bool progressive) {
   info.in_color_space = JCS_RGB;
   jpeg_set_defaults(&info);
   if (progressive) jpeg_simple_progression(&info);
-  jpeg_start_compress(&info, TRUE);
   std::vector<uint8_t> pixels = ramps(width, height);
+  if (random != nullptr) {
+    const auto below = [&](int limit) { return static_cast<int>((*random)() % limit); };
+    jpeg_set_quality(&info, 100 - below(10) * below(10), TRUE);
+    info.comp_info[0].h_samp_factor = 1 + below(2);
+    info.comp_info[0].v_samp_factor = 1 + below(info.comp_info[0].h_samp_factor);
+    info.optimize_coding = below(2);
+    info.restart_interval = below(2) * below(9);
+    const int noise = 1 + below(256);
+    for (uint8_t& value : pixels) value += below(noise);
+  }
+  jpeg_start_compress(&info, TRUE);
   for (uint8_t* row = pixels.data(); info.next_scanline < info.image_height;
        row += ptrdiff_t{3} * width) {
     jpeg_write_scanlines(&info, &row, 1);
@@ -109,10 +123,80 @@ TEST(Images, ADamagedFileGivesAnImageOrAnErrorThatNamesIt) {
   EXPECT_GT(refused, 100);
 }
 
+TEST(Images, AProgramAddsOperationsOfItsOwnAndMoreViews) {
+  const TemporaryDirectory root;
+  root.write("cat/a.png", png_of(40, 20));
+  ImageTransform transform = ImageTransform::eval(8, 20);
+  transform.normalize = ImageTransform::Normalize::None;
+  transform.operations = {data::ops::Solarize{0}, [](data::Image& image, data::Draws& draws) {
+                            *image.pixels().plane(2) = 100 + draws.up_to(0);
+                          }};
+  data::ImageOptions options{.transform = transform,
+                             .more_views = {ImageTransform::of(2, 3, {data::ops::Resize{2, 3}})}};
+  const Batch batch = DataLoader(std::make_shared<data::ImageFolder>(root.path, options)).peek();
+  EXPECT_EQ(batch[0][0][2][0][0].item<int>(), 100);
+  EXPECT_EQ(batch[0][0][2][0][1].item<int>(), 255 - 7);
+  EXPECT_THAT(batch[1].sizes(), ElementsAre(1, 3, 2, 3));
+
+  options.more_views[0].operations.clear();
+  EXPECT_THROW(DataLoader(std::make_shared<data::ImageFolder>(root.path, options)).peek(),
+               std::invalid_argument);
+}
+
+/// By libjpeg alone. Empty if it gives up.
+std::vector<uint8_t> by_libjpeg(const std::string& file) {
+  jpeg_error_mgr errors{};
+  jpeg_decompress_struct info{.err = jpeg_std_error(&errors)};
+  errors.error_exit = [](j_common_ptr) { throw Error("damaged"); };
+  errors.emit_message = [](j_common_ptr, int) {};
+  jpeg_create_decompress(&info);
+  std::vector<uint8_t> pixels;
+  try {
+    jpeg_mem_src(&info, reinterpret_cast<const uint8_t*>(file.data()), file.size());
+    jpeg_read_header(&info, TRUE);
+    jpeg_start_decompress(&info);
+    pixels.resize(size_t{3} * info.output_width * info.output_height);
+    for (uint8_t* row = pixels.data(); info.output_scanline < info.output_height;
+         row += size_t{3} * info.output_width)
+      jpeg_read_scanlines(&info, &row, 1);
+  } catch (const Error&) {
+    pixels.clear();
+  }
+  jpeg_destroy_decompress(&info);
+  return pixels;
+}
+
+TEST(Images, AnyPartOfAJpegHasLibjpegsOwnPixelsEvenIfItsDataIsDamaged) {
+  constexpr int64_t width = 61;
+  constexpr int64_t height = 45;
+  std::mt19937 random(0);
+  for (int round = 0; round < 1500; ++round) {
+    std::string file = jpeg_of(width, height, false, &random);
+    const size_t start = file.rfind("\xff\xda") + 14;
+    if (round % 2 == 1) file[start + random() % (file.size() - start - 2)] ^= 1 << random() % 8;
+    const std::vector<uint8_t> expected = by_libjpeg(file);
+    if (expected.empty()) continue;
+    data::Region part{static_cast<int64_t>(random() % width),
+                      static_cast<int64_t>(random() % height)};
+    part.width = 1 + random() % (width - part.x);
+    part.height = 1 + random() % (height - part.y);
+    std::vector<uint8_t> buffer;
+    const data::Pixels pixels = data::open_jpeg(file)->decode(part, buffer);
+    for (int64_t y = 0; y < part.height; ++y) {
+      ASSERT_EQ(std::memcmp(pixels.data + y * pixels.stride,
+                            &expected[3 * ((part.y + y) * width + part.x)], 3 * part.width),
+                0)
+          << round;
+    }
+  }
+}
+
 TEST(Images, ACropNeverChanges) {
-  const auto [x, y] = data::frame(ImageTransform::train(224), 500, 375, 12345);
-  EXPECT_THAT((std::array{x.begin, x.end, y.begin, y.end}), ElementsAre(150, 351, 45, 295));
-  EXPECT_TRUE(x.reversed);
+  const ImageTransform train = ImageTransform::train(224);
+  data::Draws draws(12345);
+  EXPECT_TRUE(draws.chance(train.flip));
+  const auto [x, y, width, height] = data::random_region(train.scale, train.ratio, 500, 375, draws);
+  EXPECT_THAT((std::array{x, x + width, y, y + height}), ElementsAre(150, 351, 45, 295));
 }
 
 }  // namespace
