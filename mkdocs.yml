@@ -91,6 +91,7 @@ nav:
       - docs/mixed-precision.md
       - docs/loader.md
       - docs/sources.md
+      - docs/transforms.md
       - docs/init.md
       - docs/commands.md
       - Python API:

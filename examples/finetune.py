@@ -10,10 +10,11 @@ import timm
 import torch
 from torch import nn
 from torch.utils.data import Subset
+from torchvision.transforms import v2
 from tqdm import tqdm
 
 import dlrt
-from dlrt.data import ImageFolder, ImageTransform
+from dlrt.data import ImageFolder, Recipe
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", metavar="FOLDER", help="with one folder of images for each class")
@@ -27,8 +28,19 @@ world = dlrt.init()
 torch.manual_seed(0)
 torch.backends.cudnn.deterministic = True
 
-crops = ImageTransform.train(args.size, scale=(0.5, 1), normalize="device", channels_last=True)
-centres = ImageTransform.eval(args.size, normalize="device", channels_last=True)
+to_floats = [
+    v2.ToImage(),
+    v2.ToDtype(torch.float32, scale=True),
+    v2.Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+]
+augment = [
+    v2.RandomResizedCrop(args.size, scale=(0.5, 1)),
+    v2.RandomHorizontalFlip(),
+    v2.TrivialAugmentWide(),
+]
+centre = [v2.Resize(round(args.size / 0.875)), v2.CenterCrop(args.size)]
+crops = Recipe(v2.Compose([*augment, *to_floats, v2.RandomErasing(0.1)]), channels_last=True)
+centres = Recipe(v2.Compose([*centre, *to_floats]), channels_last=True)
 try:
     images = ImageFolder(args.folder, crops)
 except RuntimeError as error:

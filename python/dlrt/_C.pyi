@@ -1,7 +1,7 @@
 import enum
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias, overload
+from typing import Any, ClassVar, NoReturn, TypeAlias, overload
 
 import torch
 
@@ -316,6 +316,22 @@ class Tensors(Source):
 class Tokens(Source):
     def __init__(self, paths: list[Path], length: int, dtype: torch.dtype | None, /) -> None: ...
 
+class Operation: ...
+
+class Interpolation:
+    __members__: ClassVar[dict[str, Interpolation]]
+    nearest: ClassVar[Interpolation]
+
+ops: Any
+
+class BatchMix:
+    def __init__(self, choices: list[tuple[int, float, float]], num_classes: int, /) -> None: ...
+    def __call__(
+        self, images: torch.Tensor, labels: torch.Tensor, key: int, /
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+def batch_key(cursor: Cursor, rank: int, /) -> int: ...
+
 class ImageTransform:
     def __init__(
         self,
@@ -332,16 +348,24 @@ class ImageTransform:
         channels_last: bool,
         exif_orientation: bool,
         reduced_decode: bool,
+        operations: list[Operation] | None,
+        channels: int,
         /,
     ) -> None: ...
 
 class ImageOptions:
     def __init__(
-        self, transform: ImageTransform | None, skip: bool, max_pixels: int, /
+        self,
+        transform: ImageTransform | None,
+        skip: bool,
+        max_pixels: int,
+        more_views: list[ImageTransform],
+        /,
     ) -> None: ...
 
 class Images(Source):
     def whole(self, index: int, key: int, /) -> tuple[torch.Tensor, int]: ...
+    def views(self, index: int, key: int, /) -> tuple[list[torch.Tensor], int]: ...
     def label(self, index: int, /) -> int: ...
     def name(self, index: int, /) -> bytes: ...
 
@@ -392,6 +416,7 @@ class DataLoader(Stateful):
     def __init__(self, source: Source, options: LoaderOptions, /) -> None: ...
     def start(self) -> int: ...
     def next(self, iteration: int, /) -> _Batch | None: ...
+    def batch_key(self) -> int: ...
     def peek(self) -> _Batch: ...
     def size(self) -> int: ...
     def epoch(self) -> int: ...
@@ -456,6 +481,7 @@ class BatchTransfer:
 class Iteration:
     def __init__(self, progress: Progress, transfer: BatchTransfer, /) -> None: ...
     def next(self, token: int, reader: object, /) -> bool: ...
+    def delivered_at(self) -> Cursor: ...
     def interrupt(self) -> None: ...
 
 class Sender:

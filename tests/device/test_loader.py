@@ -95,3 +95,13 @@ def test_images_cross_as_bytes_and_are_normalised_on_the_device(rig, tmp_path):
     for (got, _), (expected, _) in zip(batches, images("host"), strict=True):
         assert got.device == rig.device
         torch.testing.assert_close(got.cpu(), expected)
+
+
+def test_batches_are_mixed_on_the_device(rig):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    mix = v2.RandomChoice([v2.MixUp(num_classes=3), v2.CutMix(num_classes=3)])
+    images = dlrt.data.Tensors(torch.rand(24, 3, 8, 8), torch.arange(24) % 3)
+    mixed = list(dlrt.DataLoader(images, 4, seed=0, mix=mix, device=rig.device, num_workers=1))
+    assert all(each.device == rig.device for batch in mixed for each in batch)
+    expected = list(dlrt.DataLoader(images, 4, seed=0, mix=mix))
+    torch.testing.assert_close(mixed, expected, check_device=False)

@@ -21,7 +21,7 @@ def test_the_checkpoint_benchmark_reports_every_peer_and_cleans_up(tmp_path):
 
 def test_the_loader_benchmark_reports_every_target():
     output = dlrt_command("bench", "loader", "--seconds", 0.001, "--rounds", 1)
-    assert len(re.findall(r" target [\d.]+x: (met|MISSED)", output)) == 9, output
+    assert len(re.findall(r" target [\d.]+x: (met|MISSED)|DALI is not", output)) == 13, output
 
 
 def bench(*args):

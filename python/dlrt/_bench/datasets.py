@@ -75,14 +75,6 @@ def repeated(images: Path, folder: Path, count: int) -> Path:
     return folder
 
 
-def with_pillow(folder: Path) -> Any:
-    from torchvision import datasets, transforms
-
-    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-    steps += [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
-    return datasets.ImageFolder(folder, transforms.Compose(steps))
-
-
 def with_v2(folder: Path) -> Any:
     from torchvision import datasets, io
     from torchvision.transforms import v2

@@ -14,12 +14,15 @@ from dlrt import _C
 from dlrt._checks import as_float, as_int
 from dlrt._loader.default_seed import default_seed
 from dlrt._loader.foreign import arguments_for
+from dlrt._loader.mixing import Mixer
 from dlrt._loader.pipeline import Pipeline, Plan
 from dlrt._loader.plans import OwnOrder, SamplerOrder
 from dlrt._loader.protocols import WorkerConfig
-from dlrt._loader.readers import native_source
+from dlrt._loader.readers import beneath_subsets, native_source
 from dlrt._loader.sharding import place
 from dlrt._loader.streams import Streams
+from dlrt._sources import Source
+from dlrt._sources.transforms import Views
 from dlrt._state.adapter import Native
 
 
@@ -73,6 +76,8 @@ class DataLoader(Native):
         world_size: The number of shards. The default is the size of that group.
         global_batch_size: In place of `batch_size`, the samples in all ranks' batches together.
             The global batches then stay the same on any number of ranks.
+        mix: torchvision's `MixUp` or `CutMix`, or a `RandomChoice` or `RandomApply` of those. It is
+            applied to each batch of images and labels, on `device`.
     """
 
     _native: _C.DataLoader | _C.Progress
@@ -103,6 +108,7 @@ class DataLoader(Native):
         rank: int | None = None,
         world_size: int | None = None,
         global_batch_size: int | None = None,
+        mix: Any = None,
     ) -> None:
         del in_order, pin_memory_device
         _check_order(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last)
@@ -153,6 +159,12 @@ class DataLoader(Native):
 
         config = WorkerConfig(dataset, batched, self.collate_fn, worker_init_fn, options)
         source = native_source(config)
+        whole, _ = beneath_subsets(dataset, [])
+        self._source = whole if isinstance(whole, Source) else None
+        self._has_views = source is not None and isinstance(
+            getattr(whole, "transform", None), Views
+        )
+        self._mixer = None if mix is None else Mixer(mix)
         self._reader: _C.DataLoader | Pipeline
         if (
             source is not None
@@ -192,9 +204,18 @@ class DataLoader(Native):
 
     def __iter__(self) -> Iterator[Any]:
         """After an unfinished iteration, begins the next epoch; after a restore, goes on."""
+        if self._source is not None:
+            self._source._require_unchanged()
         if isinstance(self._reader, Pipeline):
-            return self._reader.iterate()
-        return iter(functools.partial(self._reader.next, self._reader.start()), None)
+            batches = self._reader.iterate()
+        else:
+            batches = iter(functools.partial(self._reader.next, self._reader.start()), None)
+        return map(self._finished, batches) if self._mixer or self._has_views else batches
+
+    def _finished(self, batch: Any) -> Any:
+        if self._has_views:
+            batch = [batch[:-1], batch[-1]]  # As the default collate nests them.
+        return batch if self._mixer is None else self._mixer(batch, self._reader.batch_key())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -220,7 +241,7 @@ class DataLoader(Native):
 
     def peek(self) -> Any:
         """The batch that comes next, without using it up."""
-        return self._reader.peek()
+        return self._finished(self._reader.peek())
 
     def stats(self, *, reset: bool = False) -> LoaderStats:
         """Returns the throughput since the loader was made or last reset.

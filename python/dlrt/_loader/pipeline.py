@@ -109,6 +109,7 @@ class Pipeline:
         self._tensors = _Tensors(config, source, self._transfer)
         self._pool: Pool | None = None
         self._peeks = 0
+        self._delivered_at: _C.Cursor | None = None
         self.progress = plan.progress()
         self.size = plan.size
 
@@ -132,19 +133,26 @@ class Pipeline:
             step = self._plan.first_step(cursor, pool)
             if step is None:
                 pool.discard()
-                step = self._plan.first_step(cursor.moved_to(cursor.epoch + 1, 0), pool)
+                cursor = cursor.moved_to(cursor.epoch + 1, 0)
+                step = self._plan.first_step(cursor, pool)
         finally:
             pool.close()
         if step is None:
             raise RuntimeError("the loader has no batch")
+        self._delivered_at = cursor
         return self._tensors.put_back(step.batch, self._transfer.move(self._tensors.of(step.batch)))
+
+    def batch_key(self) -> int:
+        """As `DataLoader::batch_key` in C++."""
+        assert self._delivered_at is not None
+        return _C.batch_key(self._delivered_at, self._config.options.rank)
 
     def _batches(self, token: int) -> Iterator[Any]:
         reader = _Reader(self, self._plan, self._tensors)
         iteration = _C.Iteration(self.progress, self._transfer)
         try:
             while iteration.next(token, reader):
-                peeks = self._peeks
+                peeks, self._delivered_at = self._peeks, iteration.delivered_at()
                 yield reader.delivered.pop()
                 if self._peeks != peeks:
                     iteration.interrupt()

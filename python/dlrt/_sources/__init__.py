@@ -26,6 +26,9 @@ class Source(torch.utils.data.Dataset[Any]):
         own = all(method.__module__.startswith(__name__) for method in methods)
         return own and not hasattr(self, "__getitems__")
 
+    def _require_unchanged(self) -> None:
+        """As an iteration starts: C++ has its own copy of what the source was made from."""
+
     def _checked(self, index: int) -> int:
         if not -len(self) <= index < len(self):
             raise IndexError(f"index {index} is out of range for {len(self)} samples")

@@ -1,149 +1,40 @@
-import dataclasses
 import functools
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from dlrt import _C
-from dlrt._checks import as_float, as_int
+from dlrt._checks import as_int
+from dlrt._log import logger
 from dlrt._sources import Source
 from dlrt._sources.patterns import PathLike, expand
+from dlrt._sources.transforms import ImageTransform, Transform, Views, choice
+from dlrt._sources.view_plan import plan_views
+from dlrt._world import rank_and_size
 
 CLASSES_FILE = "classes.json"
 _MAX_PIXELS = 178_956_970  # Pillow's limit.
 
 
-def _choice(name: str, value: object, choices: tuple[str, ...]) -> int:
-    word = getattr(value, "value", value)  # torchvision's InterpolationMode is an enum of words.
-    if word not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-    return choices.index(word)
-
-
-def _several(name: str, value: Any, count: int) -> list[Any]:
-    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if len(values) not in (1, count):
-        raise ValueError(f"{name} must be one number or {count} numbers, not {value!r}")
-    return values * (count // len(values))
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageTransform:
-    """Turns an image of any size into a tensor of a fixed size. Create one with `train` or `eval`.
-
-    Args:
-        size: The size of the output, as one number or `(height, width)`.
-        resize: If given, the shorter side is resized to this and the centre is cropped, as in
-            `eval`. If None, the crop and the flip are random, as in `train`.
-        scale: The range of the random crop's area, as a fraction of the image's area.
-        ratio: The range of the random crop's aspect ratio (width / height).
-        flip: The probability of a horizontal flip.
-        interpolation: "bilinear" or "bicubic", or torchvision's `InterpolationMode` for either.
-            Both are antialiased.
-        mean: The mean to subtract from pixels in [0, 1], as one number or one per channel. The
-            default is ImageNet's.
-        std: The standard deviation to divide by, in the same form as `mean`.
-        normalize: Where to convert to float and normalize. "host" does it on the CPU. "device"
-            copies uint8 to the loader's device and does it there. "none" gives uint8.
-        channels_last: Whether batches use the channels-last memory format.
-        exif_orientation: Whether to rotate a JPEG upright according to its EXIF data.
-        reduced_decode: Whether to decode a large JPEG at 1/2, 1/4 or 1/8 of its size when that
-            leaves enough pixels. This is faster, but gives slightly different pixels.
-    """
-
-    size: int | Sequence[int]
-    _: dataclasses.KW_ONLY
-    resize: int | None = None
-    scale: Sequence[float] = (0.08, 1.0)
-    ratio: Sequence[float] = (3 / 4, 4 / 3)
-    flip: float = 0.5
-    interpolation: Any = "bilinear"
-    mean: float | Sequence[float] = (0.485, 0.456, 0.406)
-    std: float | Sequence[float] = (0.229, 0.224, 0.225)
-    normalize: Literal["host", "device", "none"] = "host"
-    channels_last: bool = False
-    exif_orientation: bool = False
-    reduced_decode: bool = False
-
-    @classmethod
-    def train(cls, size: int | Sequence[int], **options: Any) -> "ImageTransform":
-        """Like torchvision's RandomResizedCrop, RandomHorizontalFlip, ToTensor and Normalize.
-
-        Args:
-            size: The size of the output, as one number or `(height, width)`.
-            **options: Any other argument of `ImageTransform`, except `resize`.
-
-        Returns:
-            A random transform for training.
-        """
-        return cls(size, resize=None, **options)
-
-    @classmethod
-    def eval(
-        cls, size: int | Sequence[int], resize: int | None = None, **options: Any
-    ) -> "ImageTransform":
-        """Like torchvision's Resize, CenterCrop, ToTensor and Normalize.
-
-        Args:
-            size: The size of the output, as one number or `(height, width)`.
-            resize: The length that the shorter side is resized to before cropping. The default is
-                `size / 0.875`, which is 256 for 224.
-            **options: Any other argument of `ImageTransform`, except `scale`, `ratio` and `flip`.
-
-        Returns:
-            A deterministic transform for evaluation.
-        """
-        if random := options.keys() & {"scale", "ratio", "flip"}:
-            raise TypeError(f"{min(random)} is an option of ImageTransform.train, not of eval")
-        if resize is None:
-            resize = round(max(as_int("size", side) for side in _several("size", size, 2)) / 0.875)
-        return cls(size, resize=resize, **options)
-
-    def __post_init__(self) -> None:
-        self._to_native()
-
-    def _to_native(self) -> _C.ImageTransform:
-        def numbers(name: str, count: int) -> list[float]:
-            return [as_float(name, value) for value in _several(name, getattr(self, name), count)]
-
-        height, width = (as_int("size", side) for side in _several("size", self.size, 2))
-        return _C.ImageTransform(
-            height,
-            width,
-            as_int("resize", self.resize),
-            numbers("scale", 2),
-            numbers("ratio", 2),
-            as_float("flip", self.flip),
-            _choice("interpolation", self.interpolation, ("bilinear", "bicubic")),
-            numbers("mean", 3),
-            numbers("std", 3),
-            _choice("normalize", self.normalize, ("host", "device", "none")),
-            bool(self.channels_last),
-            bool(self.exif_orientation),
-            bool(self.reduced_decode),
-        )
-
-
 class _Images(Source):
     _native: _C.Images
 
-    def __init__(self, transform: ImageTransform | None, on_error: str, max_pixels: int) -> None:
-        if not isinstance(transform, ImageTransform | None):
-            raise TypeError(
-                f"transform must be a dlrt.data.ImageTransform, not a {type(transform).__name__}. "
-                "For other transforms, give dlrt.DataLoader torchvision's own ImageFolder."
-            )
+    def __init__(self, transform: Transform | None, on_error: str, max_pixels: int) -> None:
         self._transform = transform
-        self._skips = bool(_choice("on_error", on_error, ("raise", "skip")))
+        self._plans = plan_views(transform)
+        self._skips = bool(choice("on_error", on_error, ("raise", "skip")))
         self._max_pixels = as_int("max_pixels", max_pixels)
         self._native = self._open()  # type: ignore[assignment]
+        obstacles = dict.fromkeys(plan.obstacle for plan in self._plans if plan.obstacle)
+        if obstacles and rank_and_size()[0] == 0:
+            logger.info("%s. A loader reads these images in processes.", "; ".join(obstacles))
 
     @property
-    def transform(self) -> ImageTransform | None:
+    def transform(self) -> Transform | None:
         """The transform that was given, or None."""
         return self._transform
 
@@ -152,21 +43,35 @@ class _Images(Source):
         """The label of each sample."""
         return list(map(self._native.label, range(len(self))))
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Any, int]:
         """With no transform, the whole image as uint8. A random one uses torch's generator."""
+        key = index = self._checked(index)
         if self._transform is None:
-            return self._native.whole(self._checked(index), self._checked(index))
-        is_random = self._transform.resize is None
-        key = int(torch.randint(2**62, (), device="cpu")) if is_random else self._checked(index)
-        image, label = self._sample(index, key)
-        return image, int(label)
+            return self._native.whole(index, key)
+        if not isinstance(self._transform, ImageTransform) or self._transform.resize is None:
+            key = int(torch.randint(2**62, (), device="cpu"))
+        tensors, label = self._native.views(index, key)
+        views = [plan.finish(tensor) for plan, tensor in zip(self._plans, tensors, strict=True)]
+        return views if isinstance(self._transform, Views) else views[0], label
 
     def _reads_natively(self) -> bool:
-        return self._transform is not None and super()._reads_natively()
+        is_native = bool(self._plans) and not any(plan.obstacle for plan in self._plans)
+        return is_native and super()._reads_natively()
+
+    def _require_unchanged(self) -> None:
+        if [each.stage for each in plan_views(self._transform)] != [
+            each.stage for each in self._plans
+        ]:
+            raise RuntimeError(
+                "the transform has been changed since this dataset was made, which its native "
+                "operations cannot follow. Make a new dataset and loader with the new transform."
+            )
 
     def _options(self) -> _C.ImageOptions:
-        transform = self._transform._to_native() if self._transform else None
-        return _C.ImageOptions(transform, self._skips, self._max_pixels)
+        views = [plan.native() for plan in self._plans]
+        return _C.ImageOptions(
+            views[0] if views else None, self._skips, self._max_pixels, views[1:]
+        )
 
 
 class ImageFolder(_Images):
@@ -177,8 +82,8 @@ class ImageFolder(_Images):
 
     Args:
         root: The folder that contains the class folders.
-        transform: How to crop, resize and normalize. With None, a sample is the whole image as
-            uint8.
+        transform: A torchvision transform, an `ImageTransform`, a `Recipe` or `Views`. With None,
+            a sample is the whole image as uint8.
         on_error: What to do with a file that cannot be decoded. "raise" raises an error. "skip"
             warns, and uses another image in its place.
         max_pixels: An image with more pixels than this counts as a file that cannot be decoded.
@@ -193,7 +98,7 @@ class ImageFolder(_Images):
     def __init__(
         self,
         root: PathLike,
-        transform: ImageTransform | None = None,
+        transform: Transform | None = None,
         *,
         on_error: Literal["raise", "skip"] = "raise",
         max_pixels: int = _MAX_PIXELS,
@@ -242,8 +147,8 @@ class ImageShards(_Images):
     Args:
         pattern: A file, a folder, a glob such as "train-*.tar", a range such as
             "train-{000..127}.tar", or a list of those. The files must not be compressed.
-        transform: How to crop, resize and normalize. With None, a sample is the whole image as
-            uint8.
+        transform: A torchvision transform, an `ImageTransform`, a `Recipe` or `Views`. With None,
+            a sample is the whole image as uint8.
         on_error: What to do with an image that cannot be decoded. "raise" raises an error. "skip"
             warns, and uses another image in its place.
         max_pixels: An image with more pixels than this counts as one that cannot be decoded.
@@ -255,7 +160,7 @@ class ImageShards(_Images):
     def __init__(
         self,
         pattern: PathLike | Iterable[PathLike],
-        transform: ImageTransform | None = None,
+        transform: Transform | None = None,
         *,
         on_error: Literal["raise", "skip"] = "raise",
         max_pixels: int = _MAX_PIXELS,

@@ -92,8 +92,6 @@ def test_folders_that_are_not_as_expected_are_named(tmp_path):
     for index, message in [(1, "y.jpg: there is no such file"), (2, "z.jpg: it is not a regular")]:
         with pytest.raises(RuntimeError, match=message):
             images[index]
-    with pytest.raises(TypeError, match="torchvision's own ImageFolder"):
-        ImageFolder(tmp_path, torchvision.transforms.ToTensor())
 
 
 def test_skipping_warns_once_and_keeps_all_ranks_in_step(tmp_path):
