@@ -92,6 +92,7 @@ nav:
       - docs/loader.md
       - docs/sources.md
       - docs/transforms.md
+      - docs/streaming.md
       - docs/init.md
       - docs/commands.md
       - Python API:

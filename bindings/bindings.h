@@ -23,6 +23,7 @@ void bind_amp(py::module_& module);
 void bind_data(py::module_& module);
 void bind_image_ops(py::module_& module);
 void bind_loader(py::module_& module);
+void bind_streaming(py::module_& module);
 void bind_samples(py::module_& module);
 void bind_digest(py::module_& module);
 void bind_world(py::module_& module);
@@ -34,6 +35,11 @@ void bind_tuning(py::module_& module);
 /// Between a Value and the form that `dlrt._state.tree` gives it, where a tuple is `(tag, *items)`.
 Value to_value(py::handle object);
 py::object to_python(const Value& value);
+
+/// For paths, which need not be UTF-8.
+inline std::vector<py::bytes> as_bytes(const std::vector<std::string>& texts) {
+  return {texts.begin(), texts.end()};
+}
 
 /// Raises, as Python warnings, those that any C++ thread has given since the last call, and logs
 /// its lines.

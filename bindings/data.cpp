@@ -45,7 +45,8 @@ void bind_images(py::module_& module) {
             return transform;
           }));
   py::class_<data::ImageOptions>(module, "ImageOptions")
-      .def(py::init<std::optional<ImageTransform>, bool, int64_t, std::vector<ImageTransform>>());
+      .def(py::init<std::optional<ImageTransform>, bool, int64_t, std::vector<ImageTransform>,
+                    data::CacheOptions>());
 
   using data::Images;
   py::class_<Images, data::Source, std::shared_ptr<Images>>(module, "Images")
@@ -53,22 +54,26 @@ void bind_images(py::module_& module) {
                        uint64_t key) { return run([&] { return self.whole({index, key}); }); })
       .def("views", [](const Images& self, int64_t index,
                        uint64_t key) { return run([&] { return self.views({index, key}); }); })
-      .def("label", &Images::label)
+      .def("label", &Images::label, py::call_guard<py::gil_scoped_release>())
       .def("name", [](const Images& self, int64_t index) { return py::bytes(self.name(index)); });
   py::class_<data::ImageFolder, Images, std::shared_ptr<data::ImageFolder>>(module, "ImageFolder")
       .def(opening<data::ImageFolder, std::filesystem::path, data::ImageOptions, bool>())
-      .def("classes", [](const data::ImageFolder& self) {
-        return std::vector<py::bytes>(self.classes().begin(), self.classes().end());
-      });
+      .def("classes", [](const data::ImageFolder& self) { return as_bytes(self.classes()); });
   py::class_<data::ImageShards, Images, std::shared_ptr<data::ImageShards>>(module, "ImageShards")
-      .def(opening<data::ImageShards, Paths, data::ImageOptions>());
+      .def(opening<data::ImageShards, Paths, data::ImageOptions>())
+      .def("locations", [](const data::ImageShards& self) { return as_bytes(self.locations()); });
 }
 
 }  // namespace
 
 void bind_data(py::module_& module) {
+  py::class_<data::CacheOptions>(module, "CacheOptions")
+      .def(py::init<std::optional<std::filesystem::path>, std::optional<int64_t>>());
+  py::class_<data::TokenOptions>(module, "TokenOptions")
+      .def(py::init<std::optional<int64_t>, data::CacheOptions>());
   py::class_<data::Source, std::shared_ptr<data::Source>>(module, "Source")
       .def("size", &data::Source::size)
+      .def("has_own_order", [](const data::Source& self) { return !self.layout().parts.empty(); })
       .def("finish",
            [](const data::Source& self, Batch batch) {
              run([&] { self.finish(batch); });
@@ -83,7 +88,9 @@ void bind_data(py::module_& module) {
       .def(py::init<const std::vector<at::Tensor>&>())
       .def("tensors", &data::Tensors::tensors);
   py::class_<data::Tokens, data::Source, std::shared_ptr<data::Tokens>>(module, "Tokens")
-      .def(opening<data::Tokens, Paths, int64_t, std::optional<c10::ScalarType>>());
+      .def(opening<data::Tokens, Paths, int64_t, std::optional<c10::ScalarType>,
+                   data::TokenOptions>())
+      .def("locations", [](const data::Tokens& self) { return as_bytes(self.locations()); });
   bind_images(module);
 }
 

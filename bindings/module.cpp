@@ -12,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
   bind_image_ops(module);
   bind_data(module);
   bind_loader(module);
+  bind_streaming(module);
   bind_samples(module);
   bind_digest(module);
   bind_world(module);

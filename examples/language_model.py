@@ -1,5 +1,6 @@
-"""Trains a small transformer on a text file's bytes. Stop it in any way, and run it again.
+"""Trains a small transformer on the bytes of text files. Stop it in any way, and run it again.
 
+Several files are mixed, and each may be an s3:// URL, which is streamed.
 Under torchrun it trains on all ranks, and may resume on another number of them.
 """
 
@@ -38,8 +39,11 @@ class Transformer(nn.Module):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("text", metavar="TEXT")
+parser.add_argument("texts", nargs="+", metavar="TEXT")
+parser.add_argument("--weights", nargs="+", type=float, help="each one's share (default: by size)")
+parser.add_argument("--cache", help="a folder for what is downloaded")
 parser.add_argument("--checkpoints", default="runs/language_model")
+parser.add_argument("--mirror", help="a folder or an s3:// prefix that outlives this disk")
 parser.add_argument("--steps", type=int, default=2000)
 parser.add_argument("--workers", type=int, default=1, help="may change between restarts")
 parser.add_argument("--dropout", type=float, default=0.05)
@@ -50,7 +54,9 @@ world = dlrt.init(deterministic=True)
 torch.manual_seed(0)
 
 try:
-    windows = dlrt.data.Tokens(args.text, CONTEXT, dtype=torch.uint8)  # Each byte is a token.
+    # Each byte is a token.
+    texts = [dlrt.data.Tokens(e, CONTEXT, torch.uint8, cache_dir=args.cache) for e in args.texts]
+    windows = dlrt.data.Mixture(texts, args.weights) if len(texts) > 1 else texts[0]
 except (OSError, RuntimeError, ValueError) as error:
     raise SystemExit(error) from None
 loader = dlrt.DataLoader(
@@ -83,6 +89,7 @@ checkpoints = dlrt.CheckpointManager(
         loader=loader,
         loss=recent_loss,
     ),
+    mirror=args.mirror,
     every_steps=25,
     max_steps=args.steps,
     watcher=dlrt.SpotWatcher(),

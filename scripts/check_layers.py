@@ -21,10 +21,12 @@ _ENGINE = (
 
 MAY_INCLUDE: dict[str, tuple[str, ...]] = {
     **{folder: _ENGINE[:index] for index, folder in enumerate(_ENGINE)},
-    **dict.fromkeys(("amp", "data", "meter", "tuning"), _BASE),
+    **dict.fromkeys(("amp", "meter", "tuning"), _BASE),
+    "streaming": (*_BASE, "storage"),
+    "data": (*_BASE, "streaming"),
     "spot": (*_BASE, "distributed"),
     "c10d": (*_BASE, "distributed"),
-    "images": (*_BASE, "data"),
+    "images": (*_BASE, "streaming", "data"),
     "images/ops": (*_BASE, "images"),
     "frontend": (*_BASE, "amp"),
 }

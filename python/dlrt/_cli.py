@@ -9,9 +9,8 @@ from pathlib import Path
 import dlrt
 from _dlrt_tools.arguments import Parser, at_least, directory
 from _dlrt_tools.commands import add_commands, run_command
-from dlrt import _report, _smoke, _storage
+from dlrt import _pack, _report, _smoke, _storage
 from dlrt._bench import commands as bench
-from dlrt._pack import pack
 
 
 class _PrintCMakeDir(argparse.Action):
@@ -51,30 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     _storage.add_commands(commands)
     _report.add_command(commands)
 
-    packing = commands.add_parser(
-        "pack",
-        help="turn a folder of images into a few large tar files",
-        description="Writes the images of FOLDER, which has one folder for each class, into OUT "
-        "as WebDataset shards for dlrt.data.ImageShards. FOLDER is left as it is.",
-    )
-    packing.add_argument("folder", type=directory, metavar="FOLDER")
-    packing.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
-    packing.add_argument("--shard-mib", type=at_least(1), default=1024, help="default: 1024")
-    packing.add_argument("--skip", action="store_true", help="leave out TIFF, PPM and PGM files")
-
+    _pack.add_commands(commands)
     add_commands(commands)
     _smoke.add_command(commands)
     bench.add_command(commands)
     return parser
-
-
-def _pack(folder: Path, out: Path, shard_mib: int, skip: bool) -> int:
-    try:
-        pack(folder, out, shard_mib << 20, skip)
-    except (RuntimeError, ValueError) as error:
-        print("dlrt pack:", str(error).replace('on_error="skip"', "--skip"), file=sys.stderr)
-        return 2
-    return 0
 
 
 def _drill(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
@@ -102,8 +82,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             return run_command(args)
         if "run" in args:
             return _storage.run(args)
-        if args.tool == "pack":
-            return _pack(args.folder, args.out, args.shard_mib, args.skip)
         return _drill(parser, args)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

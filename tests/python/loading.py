@@ -86,3 +86,9 @@ def assert_resumes_at_every_step(make, epochs=2):
         assert len(seen) <= len(expected)
     assert_same(seen, expected)
     return expected
+
+
+def numbered(sample):
+    assert sample["txt"] == b"note " + sample["meta.json"]
+    assert sample["__key__"] == f"a.b/{int(sample['meta.json'])}"
+    return int(sample["meta.json"]), os.getpid()

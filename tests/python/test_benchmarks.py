@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import s3
 from dlrt._cli import main
 from helpers import command
 from launching import dlrt_command, on_ranks
@@ -22,6 +23,12 @@ def test_the_checkpoint_benchmark_reports_every_peer_and_cleans_up(tmp_path):
 def test_the_loader_benchmark_reports_every_target():
     output = dlrt_command("bench", "loader", "--seconds", 0.001, "--rounds", 1)
     assert len(re.findall(r" target [\d.]+x: (met|MISSED)|DALI is not", output)) == 13, output
+
+
+def test_the_streaming_benchmark_reports_every_target_and_cleans_up(bucket):
+    output = bench("loader", "--stream", bucket, "--seconds", 0.001, "--rounds", 1)
+    assert len(re.findall(r" target [\d.]+x: (met|MISSED)|litdata is not", output)) == 4, output
+    assert "All of them" in output and not s3.keys(bucket)
 
 
 def bench(*args):

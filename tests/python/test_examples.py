@@ -9,6 +9,7 @@ import pytest
 
 import dlrt
 import example_data
+import s3
 from helpers import ROOT
 from launching import FULL_DRILL, dlrt_command, long_form, on_ranks, torchrun
 
@@ -125,6 +126,18 @@ def test_the_language_model_passes_a_drill_on_two_ranks(text, parallel):
     options = [text, "--steps", 300, "--parallel", parallel]
     launcher = "env", "CUDA_VISIBLE_DEVICES=", *torchrun(2, "--no-python")
     assert drilled("loss", 5, 5, "language_model.py", *options, launcher=launcher) < 3.3
+
+
+def test_the_language_model_learns_from_a_mixture_on_s3_when_the_disk_is_lost(
+    request, text, bucket
+):
+    content = text.read_bytes()
+    for name, part in [("a.txt", content[:100_000]), ("b.txt", content[100_000:])]:
+        s3.put(f"{bucket}-data/{name}", part)
+    options = [f"{bucket}-data/a.txt", f"{bucket}-data/b.txt", "--weights", 1, 2]
+    options += ["--checkpoints", "{dir}/run", "--cache", "{dir}/cache", "--mirror", "{mirror}"]
+    options += ["--steps", 2000 if FULL_DRILL else 150]
+    assert drilled("loss", *COUNTS, "language_model.py", *options, **on_s3(request, 1)) < 3.3
 
 
 def run_language_model(text, run, parallel, notice_at):

@@ -12,6 +12,8 @@
 
 namespace dlrt::data {
 
+class RemoteSamples;
+
 /// From a picture of any size to a tensor of one size: a list of operations, and then
 /// normalization. Only the part of a JPEG that is used is decoded.
 ///
@@ -71,6 +73,7 @@ struct ImageOptions {
   /// Further transforms of the same decoded image, each with draws of its own. `transform` alone
   /// decides `exif_orientation`, and `reduced_decode` then does not apply.
   std::vector<ImageTransform> more_views;
+  CacheOptions cache;  ///< For shards on S3.
 };
 
 /// Labelled JPEG, PNG, WebP and BMP images, whose format is detected from their content. A sample
@@ -100,6 +103,10 @@ class Images : public Source {
   explicit Images(const ImageOptions& options);
   /// Replaces the content of `file` with the encoded bytes of sample `index`.
   virtual void load(int64_t index, std::string& file) const = 0;
+  /// The encoded bytes of all of `samples`, if those are quicker to get together; or else nothing.
+  virtual std::vector<std::string> load_all(std::span<const Sample> /*samples*/) const {
+    return {};
+  }
 
  private:
   struct Impl;
@@ -135,12 +142,18 @@ class ImageFolder final : public Images {
 /// cache.
 class ImageShards final : public Images {
  public:
-  /// Opens the uncompressed tar files at `paths`, and indexes any that has no index yet.
+  /// Opens the uncompressed tar files at `paths`, and indexes any that has no index yet. The paths
+  /// may instead be `s3://` URLs, as for `Tokens`, of shards that `dlrt index` has been run on.
   explicit ImageShards(const std::vector<std::filesystem::path>& paths,
                        const ImageOptions& options = {});
   ~ImageShards() override;
 
-  int64_t size() const override { return ends_.back(); }
+  int64_t size() const override;
+  Layout layout() const override;
+  void prefetch(std::span<const Sample> samples) const override;
+  void wait_for(std::span<const Sample> samples) const override;
+  /// The files' paths or URLs.
+  std::vector<std::string> locations() const;
   int64_t label(int64_t index) const override;  ///< -1 if the shards have no labels.
   std::string name(int64_t index) const override;
 
@@ -148,10 +161,14 @@ class ImageShards final : public Images {
   struct Shard;
 
   void load(int64_t index, std::string& file) const override;
+  std::vector<std::string> load_all(std::span<const Sample> samples) const override;
+  /// Returns one of them that has no labels, if any.
+  std::string open_files(const std::vector<std::filesystem::path>& paths, bool skip_errors);
   std::pair<const Shard&, size_t> locate(int64_t index) const;
 
   std::vector<Shard> shards_;
   std::vector<int64_t> ends_;
+  std::unique_ptr<RemoteSamples> remote_;
 };
 
 }  // namespace dlrt::data

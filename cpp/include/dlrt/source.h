@@ -4,6 +4,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +23,27 @@ struct Sample {
   uint64_t key = 0;   ///< The seed for any randomness: a function of (seed, epoch, position).
 };
 
+/// Where a source on S3 keeps what it has downloaded. A host's ranks and sources may share it.
+struct CacheOptions {
+  /// By default `dlrt-cache` on a Deep Learning AMI's instance store, or else in the user's cache.
+  std::optional<std::filesystem::path> directory;
+  /// The most that the directory holds. By default, half of the disk's free space.
+  std::optional<int64_t> bytes;
+};
+
+/// What a loader needs to know of a source to put its samples in order.
+struct Layout {
+  /// The source itself, or one source of a mixture.
+  struct Part {
+    int64_t size = 0;    ///< In samples.
+    int64_t block = 0;   ///< The samples that are downloaded together, or 0 for a local source.
+    int64_t window = 0;  ///< The blocks whose samples are shuffled together: a power of two.
+    double weight = 1;   ///< In a mixture.
+  };
+  std::vector<Part> parts;  ///< Empty for a local source that is no mixture.
+  bool is_mixture = false;  ///< Whether the parts take turns.
+};
+
 /// A dataset that a DataLoader's threads read straight into batch buffers.
 /// `read` is called from several threads at once.
 class Source {
@@ -36,6 +59,15 @@ class Source {
   virtual void read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const = 0;
   /// Post-processes `batch`, one tensor for each field, once it is on the loader's device.
   virtual void finish(std::vector<at::Tensor>& /*batch*/) const {}
+
+  // The rest is for sources that stream or mix.
+
+  /// Decides the order that a loader reads it in.
+  virtual Layout layout() const { return {}; }
+  /// Starts to download `samples`, which a loader will read soon.
+  virtual void prefetch(std::span<const Sample> /*samples*/) const {}
+  /// Waits for those of `samples` that `prefetch` is downloading.
+  virtual void wait_for(std::span<const Sample> /*samples*/) const {}
 };
 
 /// Sample `i` is row `i` of each tensor. Contiguous tensors are shared, not copied.

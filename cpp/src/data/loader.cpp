@@ -1,5 +1,8 @@
 #include "dlrt/loader.h"
 
+#include <atomic>
+
+#include "data/batch_planner.h"
 #include "data/iteration.h"
 #include "data/prefetcher.h"
 #include "support/report.h"
@@ -11,27 +14,18 @@ struct DataLoader::Impl final : BatchReader {
       : source(std::move(given)),
         options(validated(chosen)),
         length(source->size()),
-        progress(options, length),
+        planner(source, options),
+        progress(options, length, {}, planner.layout()),
         transfer(options),
         prefetcher([this](const Cursor& at) { return make(at); },
-                   [this](const Cursor& at) { return after(at); }, options.num_workers,
+                   [this](const Cursor& at) { return planner.after(at); }, options.num_workers,
                    options.num_workers * options.prefetch_factor) {}
 
-  std::optional<Slice> slice(const Cursor& at) const {
-    return slice_at(at.position, length, options);
-  }
-
-  /// `at`, or the start of the next epoch if nothing is left of this one.
-  Cursor settled(const Cursor& at) const { return slice(at) ? at : at.moved_to(at.epoch + 1, 0); }
-
-  Cursor after(const Cursor& at) const {
-    return settled(at.moved_to(at.epoch, slice(at).value_or(Slice{.next = length}).next));
-  }
-
   Batch make(const Cursor& at) {
-    const Slice own = slice(at).value_or(Slice{});
-    const Order order(length, at.seed, at.epoch, options.shuffle, at.salt);
-    return transfer.read(*source, order.range(own.begin, own.count));
+    if (has_made_a_batch) planner.read_ahead(at);
+    Batch batch = transfer.read(*source, planner.samples(at));
+    has_made_a_batch = true;
+    return batch;
   }
 
   void seek(const Cursor& to) override { unread = to; }
@@ -42,7 +36,7 @@ struct DataLoader::Impl final : BatchReader {
     return take([&] { return prefetcher.try_get(unread); });
   }
   std::optional<Item> take(const auto& get) {
-    const std::optional<Slice> own = slice(unread);
+    const std::optional<Slice> own = planner.slice(unread);
     std::optional<Batch> batch = own ? get() : std::nullopt;
     if (!own || !batch) return std::nullopt;
     unread.position = own->next;
@@ -56,6 +50,8 @@ struct DataLoader::Impl final : BatchReader {
   const std::shared_ptr<const data::Source> source;
   const LoaderOptions options;
   const int64_t length;
+  BatchPlanner planner;
+  std::atomic<bool> has_made_a_batch = false;
 
   std::mutex mutex;  ///< Keeps the cursor still while a batch is being fetched.
   Progress progress;
@@ -90,7 +86,7 @@ Batch DataLoader::peek() {
   const std::scoped_lock lock(impl_->mutex);
   if (size() == 0) fail("the loader has no batch: its dataset has {} samples", impl_->length);
   impl_->transfer.connect();
-  const Cursor at = impl_->settled(impl_->progress.upcoming());
+  const Cursor at = impl_->planner.settled(impl_->progress.upcoming());
   impl_->delivered_at = at;
   impl_->deliver(impl_->transfer.receive(impl_->transfer.send(impl_->make(at))));
   return std::move(impl_->delivered);

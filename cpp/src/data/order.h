@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "dlrt/loader.h"
@@ -23,15 +24,23 @@ constexpr uint64_t derive(uint64_t key, uint64_t number) {
   return mix(key + (number + 1) * golden_gamma);
 }
 
+/// Where a mixture's weights last changed, and how many samples each source had given by then.
+struct MixtureStart {
+  int64_t epoch = 0;
+  int64_t position = 0;
+  std::vector<int64_t> taken;
+};
+
 /// Where a batch starts.
 struct Cursor {
   uint64_t seed = 0;
   int64_t epoch = 0;
   int64_t position = 0;
   uint64_t salt = 0;  ///< Changes the samples' keys, and not their order.
+  std::shared_ptr<const MixtureStart> mixture_start;  ///< Null if the weights never changed.
 
   Cursor moved_to(int64_t to_epoch, int64_t to_position) const {
-    return {seed, to_epoch, to_position, salt};
+    return {seed, to_epoch, to_position, salt, mixture_start};
   }
   bool operator==(const Cursor&) const = default;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "support/interrupt.h"
 #include "support/threads.h"
 
 namespace dlrt {
@@ -11,7 +12,7 @@ Prefetcher::Prefetcher(Make make, Advance advance, size_t threads, size_t depth)
 
 Prefetcher::~Prefetcher() {
   const std::scoped_lock lock(mutex_);
-  stopping_ = true;
+  stop_.request_stop();
   has_work_.notify_all();
 }
 
@@ -35,7 +36,11 @@ Batch Prefetcher::get(const Cursor& cursor) {
     lock.unlock();
     return make_(cursor);  // Sooner than waiting for a thread to take it up.
   }
-  job_done_.wait(lock, [&] { return job->done; });
+  while (!job_done_.wait_for(lock, std::chrono::milliseconds(100), [&] { return job->done; })) {
+    lock.unlock();
+    check_interrupt();  // The thread may be waiting out an outage.
+    lock.lock();
+  }
   if (job->failure) std::rethrow_exception(job->failure);
   return std::move(job->batch);
 }
@@ -52,8 +57,9 @@ std::optional<Batch> Prefetcher::try_get(const Cursor& cursor) {
 }
 
 void Prefetcher::work() {
+  interrupt_this_thread_on(stop_.get_token());
   std::unique_lock lock(mutex_);
-  while (!stopping_) {
+  while (!stop_.stop_requested()) {
     const auto waiting = std::ranges::find(jobs_, false, &Task::started);
     if (waiting == jobs_.end()) {
       has_work_.wait(lock);

@@ -49,7 +49,7 @@ class Prefetcher {
   std::condition_variable has_work_;
   std::condition_variable job_done_;
   std::deque<std::shared_ptr<Task>> jobs_;
-  bool stopping_ = false;
+  std::stop_source stop_;
   std::vector<std::jthread> threads_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "data/saved_layout.h"
 #include "support/report.h"
 
 namespace dlrt {
@@ -18,11 +19,12 @@ thread_local int64_t empty_passes = 0;
 
 }  // namespace
 
-Progress::Progress(const LoaderOptions& options, int64_t length, Stream stream)
+Progress::Progress(const LoaderOptions& options, int64_t length, Stream stream, data::Layout layout)
     : shuffle_(options.shuffle),
       sharded_(options.world_size > 1),
       own_salt_(sharded_ ? 0 : options.job_rank),
       stream_(std::move(stream)),
+      layout_(std::move(layout)),
       length_(length),
       cursor_{.seed = options.seed, .salt = own_salt_},
       version_(salted_version) {}
@@ -236,6 +238,7 @@ Value Progress::state_dict() const {
       {"length", length},  {"shuffle", shuffle_},     {"version", version_}};
   if (const ReadAhead::Pace pace = read_ahead_.pace(); pace.ahead > 0)
     state.emplace_back("ahead", Value::List{pace.ahead, pace.batches_a_step});
+  if (!layout_.parts.empty()) state.emplace_back("layout", save_layout(layout_, length_, at));
   lock.unlock();
   if (stream_.save)
     state.emplace_back("stream", stream_.save(at.position != 0 && at.position != length, back));
@@ -244,7 +247,7 @@ Value Progress::state_dict() const {
 
 std::vector<std::string> Progress::per_rank_keys() const {
   if (sharded_) return {"stream"};
-  return {"epoch", "position", "seed", "length", "shuffle", "ahead", "stream"};
+  return {"epoch", "position", "seed", "length", "shuffle", "ahead", "stream", "layout"};
 }
 
 std::vector<std::string> Progress::mismatches(const Value& saved) const {
@@ -258,6 +261,7 @@ std::vector<std::string> Progress::mismatches(const Value& saved) const {
       version != nullptr && version->as<int64_t>() > salted_version)
     return {"It was saved by a newer version of dlrt. Upgrade dlrt."};
   const bool inside = position != 0 && position != length;
+  if (const auto why = layout_mismatch(saved.find("layout"), layout_, inside)) return {*why};
   const Value* stream = saved.find("stream");
   if (stream != nullptr && stream_.mismatches) return stream_.mismatches(*stream, inside);
   if (!inside) return {};  // Between epochs, the data may change.
@@ -296,6 +300,8 @@ void Progress::load_state_dict(const Value& state) {
   version_ = version != nullptr ? version->as<int64_t>() : 1;
   cursor_.salt = version_ >= salted_version ? own_salt_ : 0;
   jump_to(state.at("epoch").as<int64_t>(), at_end && length_ > 0 ? length_ : position);
+  cursor_.mixture_start = load_mixture_start(state.find("layout"), layout_, length_,
+                                             cursor_.moved_to(cursor_.epoch, position), cursor_);
   if (const Value* ahead = state.find("ahead")) {
     const auto& numbers = ahead->as<Value::List>();
     read_ahead_.assume(

@@ -28,7 +28,8 @@ class Progress final : public Stateful {
     std::function<std::vector<std::string>(const Value& saved, bool inside)> mismatches;
   };
 
-  Progress(const LoaderOptions& options, int64_t length, Stream stream = {});
+  Progress(const LoaderOptions& options, int64_t length, Stream stream = {},
+           data::Layout layout = {});
 
   /// A lock of the caller's, which is let go before a manager is told of an epoch's start or end.
   using OuterLock = std::unique_lock<std::mutex>*;
@@ -84,6 +85,7 @@ class Progress final : public Stateful {
   const bool sharded_;
   const uint64_t own_salt_;
   const Stream stream_;
+  const data::Layout layout_;
 
   mutable std::mutex mutex_;
   int64_t length_;

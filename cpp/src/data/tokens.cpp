@@ -1,13 +1,12 @@
 #include "dlrt/tokens.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <cstring>
 
 #include "data/input_file.h"
+#include "data/token_header.h"
+#include "streaming/downloader.h"
+#include "streaming/remote_samples.h"
 #include "support/report.h"
 #include "support/vectorize.h"
 
@@ -34,158 +33,147 @@ DLRT_VECTORIZED void widen(c10::ScalarType dtype, const std::byte* from, int64_t
   if (dtype == c10::kUInt64 || dtype == c10::kLong) widen_as<int64_t>(from, count, to);
 }
 
-/// What a file's own header says.
-struct TokenHeader {
-  size_t bytes = 0;
-  std::optional<c10::ScalarType> dtype;
-  std::optional<uint64_t> count;
-};
+/// From the index; or for shards that it lacks, from their own first bytes.
+std::vector<TokenHeader> remote_headers(const std::vector<RemoteShard>& shards) {
+  std::vector<std::string> starts(shards.size());
+  Downloader downloader;
+  std::vector<std::shared_future<void>> downloads;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    if (shards[i].description.contains("tokens")) continue;
+    const S3Object& object = shards[i].object;
+    const auto read = [&, i] {
+      starts[i] = downloader.read(object, 0, std::min(object.bytes, token_header_bytes));
+    };
+    downloads.push_back(downloader.start(read, /*is_urgent=*/true));
+  }
+  for (const auto& each : downloads) Downloader::wait(each);
 
-uint32_t little_endian(std::string_view bytes) {
-  uint32_t value = 0;
-  std::memcpy(&value, bytes.data(), std::min(bytes.size(), sizeof(value)));
-  return value;
+  std::vector<TokenHeader> headers(shards.size());
+  for (size_t i = 0; i < shards.size(); ++i) {
+    try {
+      if (!shards[i].description.contains("tokens")) {
+        headers[i] = header_of(starts[i]);
+      } else if (const auto& known = shards[i].description["tokens"]; known.contains("dtype")) {
+        headers[i] = {known.at("offset"), dtype_of_code(known["dtype"].get<std::string>()),
+                      known.at("count").get<uint64_t>()};
+      }
+    } catch (const Error& error) {
+      fail("cannot read tokens from {}: {}", shards[i].object.url, error.what());
+    }
+  }
+  return headers;
 }
 
-/// What follows `'key':` in a NumPy header, from its first `opener` to its first `closer`.
-std::string_view npy_entry(std::string_view header, std::string_view key, char opener,
-                           char closer) {
-  const size_t colon = header.find(':', header.find(key));
-  const size_t begin = header.find(opener, colon);
-  const size_t end = begin == std::string_view::npos ? begin : header.find(closer, begin + 1);
-  if (end == std::string_view::npos) fail("its NumPy header is damaged. Save it again.");
-  return header.substr(begin + 1, end - begin - 1);
-}
-
-TokenHeader npy_header(std::string_view file) {
-  const size_t width = file.substr(6, 1) == "\1" ? 2 : 4;
-  if (file.size() < 8 + width) fail("it is truncated. Copy it again.");
-  const size_t length = little_endian(file.substr(8, width));
-  const std::string_view text = file.substr(8 + width, length);
-
-  constexpr std::array<std::pair<std::string_view, c10::ScalarType>, 8> types{
-      {{"|u1", c10::kByte},
-       {"|i1", c10::kChar},
-       {"<u2", c10::kUInt16},
-       {"<i2", c10::kShort},
-       {"<u4", c10::kUInt32},
-       {"<i4", c10::kInt},
-       {"<u8", c10::kUInt64},
-       {"<i8", c10::kLong}}};
-  const std::string_view code = npy_entry(text, "descr", '\'', '\'');
-  const auto* type = std::ranges::find(types, code, [](const auto& entry) { return entry.first; });
-  if (type == types.end()) {
-    fail(
-        "its dtype is {:.20}, but tokens must be little-endian integers. Convert it with astype().",
-        code);
+void number_documents(const int64_t* tokens, int64_t length, int64_t end_token, int64_t* positions,
+                      int64_t* documents) {
+  for (int64_t i = 0, position = 0, document = 0; i < length; ++i) {
+    positions[i] = position;
+    documents[i] = document;
+    position = tokens[i] == end_token ? 0 : position + 1;
+    document += tokens[i] == end_token ? 1 : 0;
   }
-
-  uint64_t count = 1;
-  int long_dimensions = 0;
-  const std::string_view shape = npy_entry(text, "shape", '(', ')');
-  for (const char* at = shape.begin(); at < shape.end(); ++at) {
-    uint64_t size = 1;
-    at = std::from_chars(at, shape.end(), size).ptr;
-    if (__builtin_mul_overflow(count, size, &count)) fail("its NumPy header is damaged.");
-    long_dimensions += size > 1 ? 1 : 0;
-  }
-  if (long_dimensions > 1 && npy_entry(text, "fortran_order", ':', ',').ends_with("True")) {
-    fail("it is in Fortran order. Save np.ascontiguousarray() of it.");
-  }
-  return {8 + width + length, type->second, count};
-}
-
-TokenHeader header_of(std::string_view file) {
-  if (file.starts_with("\x93NUMPY")) return npy_header(file);
-  if (file.starts_with("PK\3\4")) fail("it is a zip file, such as .npz or .pt. Use np.save().");
-  // The shards of llm.c and its descendants: a magic number, a version and a count, in 1024 bytes.
-  const uint32_t magic = file.size() >= 1024 ? little_endian(file) : 0;
-  if (magic != 20240520 && magic != 20240801) return {};
-  return {1024, magic == 20240520 ? c10::kUInt16 : c10::kUInt32, little_endian(file.substr(8))};
 }
 
 }  // namespace
 
 struct Tokens::File {
-  File(const std::filesystem::path& path, std::optional<c10::ScalarType> given)
-      : mapping(InputFile(path).map()) {
-    const size_t size = mapping.get_deleter().bytes;
-    const TokenHeader header = header_of({reinterpret_cast<const char*>(mapping.get()), size});
-    if (header.dtype && given && header.dtype != given) {
-      fail("it holds {}, but dtype={} was passed. Leave dtype out.",
-           c10::getDtypeNames(*header.dtype).first, c10::getDtypeNames(*given).first);
-    }
-    if (!header.dtype && !given) {
-      fail(
-          "it is a raw file, which does not record its type. Pass the dtype that it was written "
-          "in, such as uint16.");
-    }
-    dtype = header.dtype.value_or(given.value_or(c10::kLong));
-    const size_t item = c10::elementSize(dtype);
-    count = header.count.value_or(size / item);
-    if (header.bytes > size || count > (size - header.bytes) / item) {
-      fail("it is truncated. Copy it again.");
-    }
-    if (!header.count && size % item != 0) {
-      fail("its {} bytes are not a whole number of {} values. Check dtype.", size,
-           c10::getDtypeNames(dtype).first);
-    }
-    tokens = mapping.get() + header.bytes;
-  }
-
-  Pages mapping;
-  const std::byte* tokens = nullptr;
-  uint64_t count = 0;
+  std::string location;
+  Pages mapping;  ///< Of a local file.
+  size_t offset = 0;
   c10::ScalarType dtype = c10::kLong;
 };
 
 Tokens::Tokens(const std::vector<std::filesystem::path>& paths, int64_t length,
-               std::optional<c10::ScalarType> dtype)
-    : length_(length) {
+               std::optional<c10::ScalarType> dtype, const TokenOptions& options)
+    : length_(length), end_token_(options.end_token) {
   require(!paths.empty(), "Tokens needs at least one file");
   require(length >= 1, "length must be at least 1, not {}", length);
   require(c10::isIntegralType(dtype.value_or(c10::kLong), /*includeBool=*/false),
           "dtype must be an integer type, such as uint16");
+  const bool is_remote = are_remote(paths);
+  const auto shards =
+      is_remote ? find_shards(paths, {"*.bin", "*.npy"}) : std::vector<RemoteShard>();
+  const auto headers = is_remote ? remote_headers(shards) : std::vector<TokenHeader>();
+  std::vector<RemoteSamples::Range> ranges;
   int64_t windows = 0;
-  for (const std::filesystem::path& path : paths) {
+  for (size_t i = 0; i < (is_remote ? shards.size() : paths.size()); ++i) {
+    File& file = files_.emplace_back(File{is_remote ? shards[i].object.url : paths[i].string()});
+    TokenHeader header;
     try {
-      const auto count = static_cast<int64_t>(files_.emplace_back(path, dtype).count);
-      ends_.push_back(windows += std::max<int64_t>(count - 1, 0) / length);
+      if (!is_remote) file.mapping = InputFile(paths[i]).map();
+      const std::string_view local(reinterpret_cast<const char*>(file.mapping.get()),
+                                   is_remote ? 0 : file.mapping.get_deleter().bytes);
+      header = is_remote ? headers[i].completed(shards[i].object.bytes, dtype)
+                         : header_of(local).completed(local.size(), dtype);
     } catch (const std::runtime_error& error) {
-      fail("cannot read tokens from {}: {}", path.string(), error.what());
+      fail("cannot read tokens from {}: {}", file.location, error.what());
     }
+    file.offset = header.bytes;
+    file.dtype = header.dtype.value_or(c10::kLong);
+    const int64_t count =
+        std::max<int64_t>(static_cast<int64_t>(header.count.value_or(0)) - 1, 0) / length;
+    ends_.push_back(windows += count);
+    const uint64_t item = c10::elementSize(file.dtype);
+    if (is_remote)
+      ranges.push_back(
+          {shards[i].object, count, {}, header.bytes, length * item, (length + 1) * item});
   }
   require(windows > 0,
           "no file has more than {} tokens, which is what one sample needs. Pass a smaller length.",
           length);
+  if (is_remote) remote_ = std::make_unique<RemoteSamples>(std::move(ranges), options.cache);
 }
 
 Tokens::~Tokens() = default;
 
 std::vector<Field> Tokens::fields() const {
-  return {{c10::kLong, {length_}}, {c10::kLong, {length_}}};
+  return std::vector<Field>(end_token_ ? 4 : 2, {c10::kLong, {length_}});
 }
 
 void Tokens::read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const {
-  const auto locate = [&](const Sample& sample) {
-    const auto index = std::ranges::upper_bound(ends_, sample.index) - ends_.begin();
+  const std::vector<std::string> downloaded =
+      remote_ ? remote_->read(samples) : std::vector<std::string>();
+  const auto locate = [&](size_t i) -> std::pair<const std::byte*, c10::ScalarType> {
+    const auto index = std::ranges::upper_bound(ends_, samples[i].index) - ends_.begin();
     const File& file = files_[index];
-    const int64_t window = sample.index - (index == 0 ? 0 : ends_[index - 1]);
-    return std::pair(file.tokens + window * length_ * c10::elementSize(file.dtype), file.dtype);
+    if (remote_) return {reinterpret_cast<const std::byte*>(downloaded[i].data()), file.dtype};
+    const int64_t window = samples[i].index - (index == 0 ? 0 : ends_[index - 1]);
+    return {file.mapping.get() + file.offset + window * length_ * c10::elementSize(file.dtype),
+            file.dtype};
   };
   for (size_t i = 0; i < samples.size(); ++i) {
     if (i + 2 < samples.size()) {
-      const std::byte* coming = locate(samples[i + 2]).first;
+      const std::byte* coming = locate(i + 2).first;
       for (int64_t at = 0; at < std::min<int64_t>(2 * length_, 1024); at += 64) {
         __builtin_prefetch(coming + at);
       }
     }
-    const auto [tokens, dtype] = locate(samples[i]);
-    for (const size_t shift : {0, 1}) {
-      widen(dtype, tokens + shift * c10::elementSize(dtype), length_,
-            reinterpret_cast<int64_t*>(buffers[shift]) + i * length_);
-    }
+    const auto row = [&](size_t field) {
+      return reinterpret_cast<int64_t*>(buffers[field]) + i * length_;
+    };
+    const auto [tokens, dtype] = locate(i);
+    for (const size_t shift : {0, 1})
+      widen(dtype, tokens + shift * c10::elementSize(dtype), length_, row(shift));
+    if (end_token_) number_documents(row(0), length_, *end_token_, row(2), row(3));
   }
+}
+
+Layout Tokens::layout() const {
+  return remote_ ? remote_->layout() : Layout{};
+}
+
+void Tokens::prefetch(std::span<const Sample> samples) const {
+  if (remote_) remote_->prefetch(samples);
+}
+
+void Tokens::wait_for(std::span<const Sample> samples) const {
+  if (remote_) remote_->wait_for(samples);
+}
+
+std::vector<std::string> Tokens::locations() const {
+  std::vector<std::string> all(files_.size());
+  std::ranges::transform(files_, all.begin(), &File::location);
+  return all;
 }
 
 }  // namespace dlrt::data

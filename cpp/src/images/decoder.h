@@ -6,9 +6,15 @@
 #include <string_view>
 #include <vector>
 
+#include "dlrt/error.h"
 #include "dlrt/image.h"
 
 namespace dlrt::data {
+
+/// An image could not be downloaded. That is no fault of the image's, and is never skipped.
+struct Unavailable : Error {
+  using Error::Error;
+};
 
 /// Rows of RGB bytes.
 struct Pixels {

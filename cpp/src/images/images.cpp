@@ -19,7 +19,7 @@
 namespace dlrt::data {
 namespace {
 
-/// Memory that one thread keeps from sample to sample.
+/// Memory that the samples of a batch use in turn.
 struct Workspace {
   std::string file;
   std::vector<uint8_t> decoded;
@@ -62,15 +62,17 @@ struct Images::Impl {
   /// Calls `use` with the sample's decoder, or with a stand-in's if errors are skipped, and returns
   /// that image's label. The stand-in depends only on the key, so a resume picks the same.
   int64_t with_image(const Images& images, const Sample& sample, std::string& file,
-                     c10::function_ref<void(Decoder&)> use) {
+                     c10::function_ref<void(Decoder&)> use, bool is_loaded = false) {
     constexpr uint64_t attempts = 100;
     const bool upright = options.transform && options.transform->exif_orientation;
     int64_t index = sample.index;
     for (uint64_t attempt = 1;; ++attempt) {
       try {
-        images.load(index, file);
+        if (attempt > 1 || !is_loaded) images.load(index, file);
         use(*open_image(file, options.max_pixels, upright));
         return images.label(index);
+      } catch (const Unavailable&) {
+        throw;
       } catch (const std::invalid_argument& error) {
         fail<std::invalid_argument>("cannot transform {}: {}", images.name(index), error.what());
       } catch (const std::system_error& error) {
@@ -140,6 +142,7 @@ std::vector<Field> Images::fields() const {
 void Images::read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const {
   impl_->require_transform();
   Workspace work;
+  std::vector<std::string> files = load_all(samples);
   for (size_t i = 0; i < samples.size(); ++i) {
     const auto write = [&](size_t view) {
       const ImageTransform& transform = impl_->views[view];
@@ -150,9 +153,11 @@ void Images::read(std::span<const Sample> samples, std::span<std::byte* const> b
       const size_t values = transform.channels * transform.height * transform.width;
       work.image.write(canvas, buffers[view] + i * values * (canvas.is_float ? sizeof(float) : 1));
     };
-    const int64_t label = impl_->with_image(*this, samples[i], work.file, [&](Decoder& decoder) {
+    const auto render = [&](Decoder& decoder) {
       impl_->render(decoder, samples[i].key, work, write);
-    });
+    };
+    const int64_t label = impl_->with_image(*this, samples[i], files.empty() ? work.file : files[i],
+                                            render, !files.empty());
     std::memcpy(buffers.back() + i * sizeof(label), &label, sizeof(label));
   }
 }

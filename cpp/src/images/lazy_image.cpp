@@ -169,7 +169,10 @@ void LazyImage::settle_geometry() {
 void LazyImage::write(const Canvas& canvas, std::byte* out) {
   settle_geometry();
   paint(planes_, tables_ ? &*tables_ : nullptr, canvas, out);
-  for (const Patch& patch : patches_) paint_patch(patch, width(), height(), canvas, out);
+  for (const Patch& patch : patches_) {
+    require_inside(patch.region);  // A later operation may have replaced the image.
+    paint_patch(patch, width(), height(), canvas, out);
+  }
 }
 
 }  // namespace dlrt::data

@@ -53,7 +53,10 @@ at::Tensor probabilities_of(const at::Tensor& labels, int64_t classes) {
     return labels.is_floating_point() ? labels : labels.to(c10::kFloat);
   }
   require(classes > 0, "MixUp and CutMix need num_classes, since the labels are indices");
-  // A label that is out of range is an error on the CPU, and fails an assertion on a GPU.
+  require(!labels.is_floating_point(), "MixUp and CutMix need integer labels, or probabilities");
+  // On a GPU, to look would be to wait. There, a label that is out of range fails an assertion.
+  require(!labels.is_cpu() || !(labels.lt(0).logical_or(labels.ge(classes))).any().item<bool>(),
+          "a label is not from 0 to {}. Set num_classes to the number of classes.", classes - 1);
   return labels.new_zeros({labels.size(0), classes}, c10::kFloat)
       .scatter_(1, labels.to(c10::kLong).unsqueeze(1), 1);
 }

@@ -17,12 +17,6 @@
 namespace dlrt::data {
 namespace {
 
-bool is_in_hidden_place(const std::filesystem::path& name) {
-  return std::ranges::any_of(name, [](const std::filesystem::path& part) {
-    return part != "." && part != ".." && is_hidden(part.native());
-  });
-}
-
 int64_t read_label(const InputFile& shard, const TarMember& member) {
   std::string text(std::min<uint64_t>(member.bytes, 64), '\0');
   shard.read(member.offset, text);
@@ -102,47 +96,12 @@ std::vector<const TarMember*> pair_labels(const KeyedMembers& members) {
        images[0]->name, images.size(), labels[0]->name, labels.size());
 }
 
-std::vector<ShardEntry> scan_shard(const InputFile& shard, LeftOut& left_out) {
-  const ShardListing listing = list_shard(shard, left_out);
-  // People also end a key at the last dot, so a pair that matches that way goes first.
-  std::unordered_set<std::string> image_stems;
-  std::unordered_set<std::string> label_stems;
-  for (const TarMember& image : listing.images) image_stems.insert(without_extension(image.name));
-  for (const TarMember& label : listing.labels) label_stems.insert(without_extension(label.name));
-  const auto key_of = [&](const TarMember& member) {
-    const std::string stem = without_extension(member.name);
-    return image_stems.contains(stem) && label_stems.contains(stem) ? stem
-                                                                    : webdataset_key(member.name);
-  };
-  std::map<std::string, KeyedMembers> by_key;
-  for (const TarMember& image : listing.images) by_key[key_of(image)].images.push_back(&image);
-  for (const TarMember& label : listing.labels) by_key[key_of(label)].labels.push_back(&label);
-
-  std::unordered_map<const TarMember*, const TarMember*> label_of;
-  for (const auto& [key, members] : by_key) {
-    if (members.images.empty() || members.labels.empty()) continue;
-    const std::vector<const TarMember*> labels = pair_labels(members);
-    for (size_t i = 0; i < labels.size(); ++i) label_of[members.images[i]] = labels[i];
-  }
-  std::vector<ShardEntry> entries;
-  for (const TarMember& image : listing.images) {
-    const auto label = label_of.find(&image);
-    if (label == label_of.end() && !label_of.empty())
-      fail("{} has no .cls file, but other images do. Give it one, or remove it.", image.name);
-    const bool has_label = label != label_of.end();
-    check_usable(image);
-    if (has_label) check_usable(*label->second);
-    entries.push_back(
-        {image.offset, image.bytes, has_label ? read_label(shard, *label->second) : -1});
-  }
-  return entries;
-}
-
 /// Beside the shard, where other hosts find it too; and for a read-only disk, the user's cache.
-std::vector<std::filesystem::path> index_places(const std::filesystem::path& shard) {
+std::vector<std::filesystem::path> index_places(const std::filesystem::path& shard,
+                                                std::string_view kind) {
   std::vector<std::filesystem::path> places{
-      shard.parent_path() / fmt::format(".{}.dlrt-index", shard.filename().string())};
-  const std::string name = "dlrt/" + hash_of(shard.native());
+      shard.parent_path() / fmt::format(".{}.dlrt-{}", shard.filename().string(), kind)};
+  const std::string name = fmt::format("dlrt/{}.{}", hash_of(shard.native()), kind);
   if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache == '/') {
     places.push_back(std::filesystem::path(cache) / name);
   } else if (const char* home = std::getenv("HOME"); home != nullptr && *home == '/') {
@@ -183,20 +142,106 @@ bool store_index(const std::filesystem::path& place, const InputFile& shard,
   return file.good();
 }
 
-}  // namespace
-
-std::vector<ShardEntry> index_shard(const std::filesystem::path& path, const InputFile& shard,
-                                    LeftOut& left_out) {
-  const std::vector<std::filesystem::path> places = index_places(path);
+std::vector<ShardEntry> stored_or_scanned(const std::vector<std::filesystem::path>& places,
+                                          const InputFile& shard, const auto& scan) {
   for (const auto& place : places) {
     if (auto entries = stored_index(place, shard)) return *std::move(entries);
   }
-  std::vector<ShardEntry> entries = scan_shard(shard, left_out);
+  bool may_store = true;
+  std::vector<ShardEntry> entries = scan(may_store);
   for (const auto& place : places) {
-    if (!left_out.unreadable.empty() || !left_out.unlisted.empty()) break;
-    if (store_index(place, shard, entries)) break;
+    if (!may_store || store_index(place, shard, entries)) break;
   }
   return entries;
+}
+
+}  // namespace
+
+bool is_in_hidden_place(const std::filesystem::path& name) {
+  return std::ranges::any_of(name, [](const std::filesystem::path& part) {
+    return part != "." && part != ".." && is_hidden(part.native());
+  });
+}
+
+std::vector<ShardEntry> scan_images(const InputFile& shard, LeftOut& left_out) {
+  const ShardListing listing = list_shard(shard, left_out);
+  // People also end a key at the last dot, so a pair that matches that way goes first.
+  std::unordered_set<std::string> image_stems;
+  std::unordered_set<std::string> label_stems;
+  for (const TarMember& image : listing.images) image_stems.insert(without_extension(image.name));
+  for (const TarMember& label : listing.labels) label_stems.insert(without_extension(label.name));
+  const auto key_of = [&](const TarMember& member) {
+    const std::string stem = without_extension(member.name);
+    return image_stems.contains(stem) && label_stems.contains(stem) ? stem
+                                                                    : webdataset_key(member.name);
+  };
+  std::map<std::string, KeyedMembers> by_key;
+  for (const TarMember& image : listing.images) by_key[key_of(image)].images.push_back(&image);
+  for (const TarMember& label : listing.labels) by_key[key_of(label)].labels.push_back(&label);
+
+  std::unordered_map<const TarMember*, const TarMember*> label_of;
+  for (const auto& [key, members] : by_key) {
+    if (members.images.empty() || members.labels.empty()) continue;
+    const std::vector<const TarMember*> labels = pair_labels(members);
+    for (size_t i = 0; i < labels.size(); ++i) label_of[members.images[i]] = labels[i];
+  }
+  std::vector<ShardEntry> entries;
+  for (const TarMember& image : listing.images) {
+    const auto label = label_of.find(&image);
+    if (label == label_of.end() && !label_of.empty())
+      fail("{} has no .cls file, but other images do. Give it one, or remove it.", image.name);
+    const bool has_label = label != label_of.end();
+    check_usable(image);
+    if (has_label) check_usable(*label->second);
+    entries.push_back(
+        {image.offset, image.bytes, has_label ? read_label(shard, *label->second) : -1});
+  }
+  return entries;
+}
+
+std::vector<ShardEntry> scan_samples(const InputFile& shard) {
+  std::vector<ShardEntry> entries;
+  std::string key;
+  std::unordered_set<std::string> names;                     // Of the last sample.
+  std::unordered_map<std::string, std::string> first_names;  // By key.
+  uint64_t end = 0;
+  for_each_member(shard, [&](const TarMember& member) {
+    const uint64_t start = round_up(std::exchange(end, member.offset + member.bytes), 512);
+    if (!is_sample_member(member.name)) return;
+    check_usable(member);
+    if (webdataset_key(member.name) != key || names.contains(member.name)) {
+      key = webdataset_key(member.name);
+      const std::string& first = first_names.try_emplace(key, member.name).first->second;
+      if (first != member.name)
+        fail(
+            "{} and {} are one sample, but are not next to each other. Make the archive with tar "
+            "--sort=name.",
+            first, member.name);
+      entries.push_back({start});
+      names.clear();
+    }
+    names.insert(member.name);
+    entries.back().bytes = end - entries.back().offset;
+  });
+  return entries;
+}
+
+bool is_sample_member(const std::string& name) {
+  return !is_in_hidden_place(name) && webdataset_key(name) != name;
+}
+
+std::vector<ShardEntry> index_shard(const std::filesystem::path& path, const InputFile& shard,
+                                    LeftOut& left_out) {
+  return stored_or_scanned(index_places(path, "index"), shard, [&](bool& may_store) {
+    std::vector<ShardEntry> entries = scan_images(shard, left_out);
+    may_store = left_out.unreadable.empty() && left_out.unlisted.empty();
+    return entries;
+  });
+}
+
+std::vector<ShardEntry> index_samples(const std::filesystem::path& path, const InputFile& shard) {
+  return stored_or_scanned(index_places(path, "samples"), shard,
+                           [&](bool&) { return scan_samples(shard); });
 }
 
 }  // namespace dlrt::data

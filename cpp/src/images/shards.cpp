@@ -5,6 +5,7 @@
 #include "dlrt/images.h"
 #include "images/shard_index.h"
 #include "images/tar.h"
+#include "streaming/remote_samples.h"
 
 namespace dlrt::data {
 
@@ -22,6 +23,33 @@ ImageShards::ImageShards(const std::vector<std::filesystem::path>& paths,
                          const ImageOptions& options)
     : Images(options) {
   require(!paths.empty(), "ImageShards needs at least one file");
+  std::string unlabelled;
+  if (are_remote(paths)) {
+    const std::vector<RemoteShard> found = find_shards(paths, {"*.tar"});
+    remote_ =
+        std::make_unique<RemoteSamples>(RemoteSamples::tar_ranges(found, "images"), options.cache);
+    for (const RemoteShard& shard : found) {
+      const nlohmann::json& table = shard.description["images"];
+      LeftOut{table.at("unreadable"), table.at("unlisted")}.report(shard.object.url,
+                                                                   options.skip_errors);
+      if (table.at("count") > 0 && table.at("has_labels") == false) unlabelled = shard.object.url;
+    }
+  } else {
+    unlabelled = open_files(paths, options.skip_errors);
+  }
+  if (size() == 0)
+    fail("{} holds no .jpg, .jpeg, .png, .webp or .bmp file. Check the pattern.",
+         paths[0].string());
+  if (!unlabelled.empty()) {
+    warn(
+        "{} has no labels in .cls files, so its images get the label -1. To pack a folder of "
+        "classes with its labels, use `dlrt pack`.",
+        unlabelled);
+  }
+}
+
+std::string ImageShards::open_files(const std::vector<std::filesystem::path>& paths,
+                                    bool skip_errors) {
   // Opening a file takes a round trip on a network disk, but descriptors may be few.
   rlimit descriptors{};
   getrlimit(RLIMIT_NOFILE, &descriptors);
@@ -37,7 +65,7 @@ ImageShards::ImageShards(const std::vector<std::filesystem::path>& paths,
     } catch (const std::runtime_error& error) {
       fail("cannot read {}: {}", path.string(), error.what());
     }
-    left_out.report(path.string(), options.skip_errors);
+    left_out.report(path.string(), skip_errors);
     if (!shard.entries.empty()) {
       const bool has_labels =
           std::ranges::count(shard.entries, -1, &ShardEntry::label) < std::ssize(shard.entries);
@@ -46,15 +74,7 @@ ImageShards::ImageShards(const std::vector<std::filesystem::path>& paths,
     ends_.push_back(count += std::ssize(shard.entries));
     shards_.push_back(std::move(shard));
   }
-  if (count == 0)
-    fail("{} holds no .jpg, .jpeg, .png, .webp or .bmp file. Check the pattern.",
-         paths[0].string());
-  if (!unlabelled.empty()) {
-    warn(
-        "{} has no labels in .cls files, so its images get the label -1. To pack a folder of "
-        "classes with its labels, use `dlrt pack`.",
-        unlabelled);
-  }
+  return unlabelled;
 }
 
 ImageShards::~ImageShards() = default;
@@ -64,12 +84,39 @@ std::pair<const ImageShards::Shard&, size_t> ImageShards::locate(int64_t index) 
   return {shards_.at(shard), index - (shard == 0 ? 0 : ends_[shard - 1])};
 }
 
+int64_t ImageShards::size() const {
+  return remote_ ? remote_->size() : ends_.back();
+}
+
+Layout ImageShards::layout() const {
+  return remote_ ? remote_->layout() : Layout{};
+}
+
+void ImageShards::prefetch(std::span<const Sample> samples) const {
+  if (remote_) remote_->prefetch(samples);
+}
+
+void ImageShards::wait_for(std::span<const Sample> samples) const {
+  if (remote_) remote_->wait_for(samples);
+}
+
+std::vector<std::string> ImageShards::locations() const {
+  if (remote_) return remote_->urls();
+  std::vector<std::string> all(shards_.size());
+  std::ranges::transform(shards_, all.begin(), &Shard::path);
+  return all;
+}
+
 int64_t ImageShards::label(int64_t index) const {
+  if (remote_) return remote_->entry(index).label;
   const auto [shard, entry] = locate(index);
   return shard.entries.at(entry).label;
 }
 
 std::string ImageShards::name(int64_t index) const {
+  if (remote_)
+    return fmt::format("the image at byte {} in {}", remote_->entry(index).offset,
+                       remote_->url_of(index));
   const auto [shard, entry] = locate(index);
   const uint64_t offset = shard.entries.at(entry).offset;
   // Names are wanted only for messages, so the index keeps none.
@@ -83,7 +130,19 @@ std::string ImageShards::name(int64_t index) const {
   return fmt::format("{} in {}", found, shard.path.string());
 }
 
+std::vector<std::string> ImageShards::load_all(std::span<const Sample> samples) const {
+  try {
+    return remote_ ? remote_->read(samples) : std::vector<std::string>();
+  } catch (const Error& error) {
+    throw Unavailable(error.what());
+  }
+}
+
 void ImageShards::load(int64_t index, std::string& file) const {
+  if (remote_) {
+    file = std::move(load_all(std::array{Sample{index}}).at(0));
+    return;
+  }
   const auto [shard, entry] = locate(index);
   const ShardEntry& image = shard.entries[entry];
   if (image.bytes > max_file_bytes) fail("it is larger than the limit of 1 GiB. Shrink it.");

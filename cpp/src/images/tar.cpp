@@ -68,7 +68,7 @@ void read_records(std::string_view text, std::map<std::string, std::string>& rec
 }
 
 /// Zeros end an archive, and fill its last record. More, or anything after them, is a hole.
-void check_end(const InputFile& archive, uint64_t offset) {
+void check_end(const auto& archive, uint64_t offset) {
   constexpr uint64_t usual_record = 10240;
   constexpr uint64_t largest_record = 4 << 20;
   const uint64_t size = archive.size();
@@ -92,9 +92,18 @@ void check_end(const InputFile& archive, uint64_t offset) {
   }
 }
 
-}  // namespace
+/// Members in memory, followed by the zeros that would end an archive.
+struct TarExcerpt {
+  std::string_view members;
 
-void for_each_member(const InputFile& archive, const std::function<void(TarMember)>& visit) {
+  uint64_t size() const { return round_up(members.size(), tar_block) + 2 * tar_block; }
+  void read(uint64_t offset, std::span<char> into) const {
+    std::ranges::fill(into, '\0');
+    if (offset < members.size()) members.copy(into.data(), into.size(), offset);
+  }
+};
+
+void visit_members(const auto& archive, const std::function<void(TarMember)>& visit) {
   std::map<std::string, std::string> records;  // What earlier headers said of the next member.
   std::array<char, tar_block> block{};
   const std::string_view header(block.data(), block.size());
@@ -145,6 +154,16 @@ void for_each_member(const InputFile& archive, const std::function<void(TarMembe
     if (std::string_view("0127S\0", 6).find(type) != std::string_view::npos)
       visit(std::move(member));
   }
+}
+
+}  // namespace
+
+void for_each_member(const InputFile& archive, const std::function<void(TarMember)>& visit) {
+  visit_members(archive, visit);
+}
+
+void for_each_member(std::string_view members, const std::function<void(TarMember)>& visit) {
+  visit_members(TarExcerpt{members}, visit);
 }
 
 }  // namespace dlrt::data

@@ -19,5 +19,7 @@ struct TarMember {
 
 /// Visits each file of an uncompressed archive in the ustar, GNU or pax format. Reads only headers.
 void for_each_member(const InputFile& archive, const std::function<void(TarMember)>& visit);
+/// The same for whole members that have been cut out of an archive.
+void for_each_member(std::string_view members, const std::function<void(TarMember)>& visit);
 
 }  // namespace dlrt::data

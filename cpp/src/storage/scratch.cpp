@@ -1,8 +1,11 @@
 #include "storage/scratch.h"
 
+#include <unistd.h>
+
 #include "dlrt/store.h"
 #include "support/hash.h"
 #include "support/report.h"
+#include "support/variables.h"
 
 namespace dlrt {
 
@@ -33,6 +36,14 @@ void require_rename(FileSystem& disk, const Path& directory) {
       "the file system of {} does not support renaming, which an atomic save needs. If it is a "
       "mounted bucket, save to a local directory and pass the bucket as mirror=\"s3://…\".",
       directory.string());
+}
+
+Path fast_local_directory(const Path& root) {
+  if (const auto chosen = variable(std::getenv, "DLRT_LOCAL_DIR")) return *chosen;
+  if (Path store = root / "opt/dlami/nvme"; access(store.c_str(), W_OK) == 0) return store;
+  if (const auto cache = variable(std::getenv, "XDG_CACHE_HOME")) return *cache;
+  const auto home = variable(std::getenv, "HOME");
+  return home ? Path(*home) / ".cache" : std::filesystem::temp_directory_path();
 }
 
 }  // namespace dlrt

@@ -15,4 +15,8 @@ bool is_scratch(std::string_view name);
 /// Throws `Unwritable` if the file system of `directory` cannot rename. Other failures pass.
 void require_rename(FileSystem& disk, const Path& directory);
 
+/// Where to keep copies of what is on S3: `DLRT_LOCAL_DIR`, or a DLAMI's instance store if that can
+/// be written, or else the user's cache. `root` stands for "/".
+Path fast_local_directory(const Path& root = "/");
+
 }  // namespace dlrt

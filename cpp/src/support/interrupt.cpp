@@ -7,6 +7,7 @@ namespace dlrt {
 namespace {
 
 bool (*is_interrupted)() = [] { return false; };
+thread_local std::stop_token own_stop;
 
 }  // namespace
 
@@ -15,7 +16,12 @@ void set_interrupt_check(bool (*pressed)()) {
 }
 
 void check_interrupt() {
-  if (is_interrupted()) throw Interrupted();  // NOLINT(bugprone-std-exception-baseclass)
+  // NOLINTNEXTLINE(bugprone-std-exception-baseclass)
+  if (own_stop.stop_requested() || is_interrupted()) throw Interrupted();
+}
+
+void interrupt_this_thread_on(std::stop_token stop) {
+  own_stop = std::move(stop);
 }
 
 Deadline::Deadline(std::chrono::milliseconds limit)

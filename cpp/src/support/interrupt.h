@@ -16,6 +16,9 @@ void set_interrupt_check(bool (*pressed)());
 /// Any wait on the network calls it now and then. Throws `Interrupted`.
 void check_interrupt();
 
+/// Has `check_interrupt` throw on this thread too, once `stop` is requested.
+void interrupt_this_thread_on(std::stop_token stop);
+
 /// Requests a stop after a time, unless it is destroyed first.
 class Deadline {
  public:

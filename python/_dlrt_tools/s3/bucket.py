@@ -63,13 +63,16 @@ class Bucket:
                 self._connected = None  # The user may have put new ones in their file.
             raise
 
-    def _pages(self, client: Any, operation: str, prefix: str) -> Iterator[Any]:
-        yield from client.get_paginator(operation).paginate(Bucket=self.name, Prefix=prefix)
+    def _pages(self, client: Any, operation: str, prefix: str, **more: str) -> Iterator[Any]:
+        yield from client.get_paginator(operation).paginate(Bucket=self.name, Prefix=prefix, **more)
 
-    def objects(self, prefix: str, cancelled: threading.Event = _NEVER) -> Iterator[Object]:
+    def objects(
+        self, prefix: str, cancelled: threading.Event = _NEVER, is_deep: bool = True
+    ) -> Iterator[Object]:
         """`prefix` is empty or ends in a slash, as a directory bucket requires."""
         with self._using() as (client, _):
-            for page in self._pages(client, "list_objects_v2", prefix):
+            depth = {} if is_deep else {"Delimiter": "/"}
+            for page in self._pages(client, "list_objects_v2", prefix, **depth):
                 if cancelled.is_set():
                     raise S3Error("the listing was cancelled")
                 for each in page.get("Contents", ()):
@@ -134,17 +137,27 @@ class Bucket:
             run_all(started, cancelled, found.__setitem__)
         return {key: b"".join(parts) for key, parts in chunks.items() if found[key]}
 
-    def read_range(self, key: str, part: range, sink: Sink, cancelled: threading.Event) -> None:
+    def read_range(
+        self, key: str, part: range, sink: Sink, cancelled: threading.Event, etag: str | None = None
+    ) -> None:
+        """With an `etag`, no other version will do, and so to try again is of no use."""
         sizes: list[int] = []
 
         def deliver(chunk: bytes) -> None:
             sink(chunk)
             sizes.append(len(chunk))
 
-        with self._using() as (_, transfers):
-            run_all([(key, transfers.read(key, deliver, part))], cancelled, lambda *_: None)
+        try:
+            with self._using() as (_, transfers):
+                run_all(
+                    [(key, transfers.read(key, deliver, part, etag))], cancelled, lambda *_: None
+                )
+        except S3Error as error:
+            if error.code not in ("PreconditionFailed", "412"):
+                raise
         if sum(sizes) != len(part):
-            raise S3Error("it was deleted or replaced while it was being read. Try again.")
+            why = "it was deleted or replaced while it was being read."
+            raise S3Error(why if etag else f"{why} Try again.", is_lasting=bool(etag))
 
     def create(self, key: str) -> bool:
         """Makes an empty object, and returns False if it exists."""

@@ -83,6 +83,12 @@ def _perform(
             result = [
                 (each.key[len(prefix) :], each.size, int(each.modified * 1e9)) for each in found
             ]
+        case "list_versions":
+            found = bucket.objects(prefix, cancelled, is_deep=request["is_deep"])
+            result = sorted((each.key[len(prefix) :], each.size, each.etag) for each in found)
+        case "read_version":
+            part = range(request["offset"], request["offset"] + request["bytes"])
+            bucket.read_range(prefix, part, partial(_send_chunk, line), cancelled, request["etag"])
         case "size":
             result = getattr(bucket.find(keys[0]), "size", None)
         case "put_stream":

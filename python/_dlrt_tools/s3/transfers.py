@@ -101,9 +101,12 @@ class Transfers:
             on_progress=progress,
         )
 
-    def read(self, key: str, sink: Sink, part: range | None = None) -> s3.S3Request:
+    def read(
+        self, key: str, sink: Sink, part: range | None = None, etag: str | None = None
+    ) -> s3.S3Request:
         """Gives `sink` the object's bytes, or that part of them, in order."""
         headers = [] if part is None else [("Range", f"bytes={part.start}-{part.stop - 1}")]
+        headers += [("If-Match", etag)] if etag else []
         return self._client.make_request(
             type=s3.S3RequestType.GET_OBJECT,
             request=self._request("GET", key, *headers),

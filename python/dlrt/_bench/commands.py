@@ -52,6 +52,9 @@ def add_command(commands: Commands) -> None:
     loader.add_argument(
         "--seconds", type=seconds, default=1.5, help="seconds per timing (default: 1.5)"
     )
+    loader.add_argument(
+        "--stream", metavar="URL", help="measure streaming instead, under this s3:// prefix"
+    )
     loader.add_argument("--rounds", type=at_least(1), default=5, help="timing rounds (default: 5)")
     step = subjects.add_parser(
         "step", help="a training step in C++ and Python, and in each precision"
@@ -127,6 +130,10 @@ def _bench(args: argparse.Namespace) -> int:
         from dlrt._bench.baseline import compare
 
         compare(args.first, args.second)
+    elif args.subject == "loader" and args.stream:
+        from dlrt._bench.streaming import bench_streaming
+
+        bench_streaming(args.stream, args.images, args.seconds, args.rounds)
     elif args.subject == "loader":
         from dlrt._bench.loader import bench_loader
 

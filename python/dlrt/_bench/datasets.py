@@ -75,14 +75,19 @@ def repeated(images: Path, folder: Path, count: int) -> Path:
     return folder
 
 
-def with_v2(folder: Path) -> Any:
-    from torchvision import datasets, io
+def v2_recipe() -> Any:
     from torchvision.transforms import v2
 
     steps = [v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()]
     steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
+    return v2.Compose(steps)
+
+
+def with_v2(folder: Path) -> Any:
+    from torchvision import datasets, io
+
     return datasets.ImageFolder(
-        folder, v2.Compose(steps), loader=lambda path: io.decode_image(path, mode="RGB")
+        folder, v2_recipe(), loader=lambda path: io.decode_image(path, mode="RGB")
     )
 
 

@@ -16,13 +16,12 @@ from dlrt._loader.default_seed import default_seed
 from dlrt._loader.foreign import arguments_for
 from dlrt._loader.mixing import Mixer
 from dlrt._loader.pipeline import Pipeline, Plan
-from dlrt._loader.plans import OwnOrder, SamplerOrder
+from dlrt._loader.plans import OwnOrder, SamplerOrder, SourceOrder
 from dlrt._loader.protocols import WorkerConfig
 from dlrt._loader.readers import beneath_subsets, native_source
 from dlrt._loader.sharding import place
 from dlrt._loader.streams import Streams
 from dlrt._sources import Source
-from dlrt._sources.transforms import Views
 from dlrt._state.adapter import Native
 
 
@@ -75,7 +74,7 @@ class DataLoader(Native):
         rank: This process's shard. The default is its rank in the default process group.
         world_size: The number of shards. The default is the size of that group.
         global_batch_size: In place of `batch_size`, the samples in all ranks' batches together.
-            The global batches then stay the same on any number of ranks.
+            The global batches, before any `mix`, then stay the same on any number of ranks.
         mix: torchvision's `MixUp` or `CutMix`, or a `RandomChoice` or `RandomApply` of those. It is
             applied to each batch of images and labels, on `device`.
     """
@@ -161,10 +160,10 @@ class DataLoader(Native):
         source = native_source(config)
         whole, _ = beneath_subsets(dataset, [])
         self._source = whole if isinstance(whole, Source) else None
-        self._has_views = source is not None and isinstance(
-            getattr(whole, "transform", None), Views
-        )
-        self._mixer = None if mix is None else Mixer(mix)
+        self._has_views = bool(source is not None and self._source and self._source._has_views())
+        self._mix = mix
+        if mix is not None:
+            Mixer(mix)  # A mistake shows at once.
         self._reader: _C.DataLoader | Pipeline
         if (
             source is not None
@@ -178,7 +177,8 @@ class DataLoader(Native):
             is_unchecked = share.is_on_every_rank and share.size == 1
             plan = Streams(config, bool(persistent_workers and num_workers), is_unchecked)
         elif order is None:
-            plan = OwnOrder(config)
+            has_own_order = isinstance(dataset, Source) and dataset._has_own_order()
+            plan = SourceOrder(config) if has_own_order else OwnOrder(config)
         else:
             plan = SamplerOrder(order, config, gives_batches=batch_sampler is not None)
         self._reader = Pipeline(
@@ -210,12 +210,14 @@ class DataLoader(Native):
             batches = self._reader.iterate()
         else:
             batches = iter(functools.partial(self._reader.next, self._reader.start()), None)
-        return map(self._finished, batches) if self._mixer or self._has_views else batches
+        is_whole = self._mix is None and not self._has_views
+        return batches if is_whole else map(self._finished, batches)
 
     def _finished(self, batch: Any) -> Any:
         if self._has_views:
             batch = [batch[:-1], batch[-1]]  # As the default collate nests them.
-        return batch if self._mixer is None else self._mixer(batch, self._reader.batch_key())
+        # Read anew, since a recipe may turn mixing off for its last epochs.
+        return batch if self._mix is None else Mixer(self._mix)(batch, self._reader.batch_key())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""

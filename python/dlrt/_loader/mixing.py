@@ -16,6 +16,12 @@ def _choices(transform: Any, weight: float) -> Iterator[tuple[Any, float]]:
     parts = flattened(transform)
     kind = kind_of(parts[0]) if len(parts) == 1 else ""
     if kind in _KINDS:
+        getter = getattr(parts[0], "_labels_getter", None)
+        if getter is not None and not getattr(getter, "__module__", "").startswith("torchvision."):
+            raise ValueError(
+                "mix takes the labels from the batch's second place, and no labels_getter. "
+                "Reorder the sample, or mix the batch in your loop."
+            )
         yield parts[0], weight
     elif kind == "RandomChoice":
         inner = parts[0].transforms
@@ -27,8 +33,8 @@ def _choices(transform: Any, weight: float) -> Iterator[tuple[Any, float]]:
         yield torch.nn.Identity(), weight * (1 - parts[0].p)
     else:
         raise TypeError(
-            "mix must be torchvision's MixUp or CutMix, or a RandomChoice or RandomApply of those, "
-            f"not {transform!r}. Apply anything else to the batch in your loop."
+            "mix must be torchvision's MixUp or CutMix, a RandomChoice of those or a RandomApply "
+            f"of one, not {transform!r}. Apply anything else to the batch in your loop."
         )
 
 
@@ -49,6 +55,7 @@ class Mixer:
         )
         if not (isinstance(images, torch.Tensor) and isinstance(labels, torch.Tensor)):
             raise TypeError(
-                "mix needs batches that start with a tensor of images and one of labels"
+                "mix needs batches that start with a tensor of images and one of labels. Mix "
+                "Views and dicts in your loop."
             )
         return [*self._native(images, labels, key), *rest]

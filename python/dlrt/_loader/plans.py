@@ -15,6 +15,7 @@ from dlrt._loader.memory import Memory
 from dlrt._loader.protocols import Pool, Step, WorkerConfig, share
 from dlrt._loader.readers import Task
 from dlrt._loader.seeding import Seeder
+from dlrt._sources.mixture import Mixture, PlannedIndex
 from dlrt._state import generators, tree
 from dlrt._state.adapter import Adapter, GeneratorAdapter, ObjectAdapter
 
@@ -64,6 +65,32 @@ class OwnOrder:
         while found := self._options.slice_at(position, length):
             begin, count, position = found
             yield position, None, Task(seed, epoch, salt, begin, order.indices(begin, count))
+
+
+class SourceOrder(OwnOrder):
+    """That of a stream or a mixture whose samples Python makes. This process downloads for all."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        super().__init__(config)
+        self._planner = _C.BatchPlanner(self.dataset._native, self._options)
+        self._has_given_a_batch = False
+
+    def progress(self) -> _C.Progress:
+        return self._planner.progress(self._options, len(self.dataset))
+
+    def commit(self, step: Step) -> None:
+        self._has_given_a_batch = True
+
+    def _tasks(self, cursor: _C.Cursor) -> Iterator[tuple[int, None, Task]]:
+        while found := self._options.slice_at(cursor.position, len(self.dataset)):
+            if self._has_given_a_batch:
+                self._planner.read_ahead(cursor)
+            indices = self._planner.indices(cursor)
+            if isinstance(self.dataset, Mixture):
+                indices = list(map(PlannedIndex, indices))
+            begin, _, position = found
+            yield position, None, Task(cursor.seed, cursor.epoch, cursor.salt, begin, indices)
+            cursor = cursor.moved_to(cursor.epoch, position)
 
 
 def nested_samplers(sampler: Any, found: list[Any]) -> list[Any]:

@@ -95,6 +95,8 @@ class IndexReader:
         if self._config.batched:
             dataset, indices = beneath_subsets(dataset, indices)
         read_many = self._config.batched and getattr(dataset, "__getitems__", None)
+        if self._config.batched and isinstance(dataset, Source):
+            dataset._gather(list(map(int, indices)))
         try:
             with self._seeder:
                 if read_many:

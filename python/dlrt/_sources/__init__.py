@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from dlrt import _C
 from dlrt._checks import as_int
-from dlrt._sources.patterns import PathLike, expand
+from dlrt._sources.patterns import PathLike, expand, locations
 
 
 class Source(torch.utils.data.Dataset[Any]):
@@ -26,8 +27,19 @@ class Source(torch.utils.data.Dataset[Any]):
         own = all(method.__module__.startswith(__name__) for method in methods)
         return own and not hasattr(self, "__getitems__")
 
+    def _has_own_order(self) -> bool:
+        """As a stream and a mixture have, unless a subclass numbers its samples otherwise."""
+        return self._native.has_own_order() and len(self) == self._native.size()
+
+    def _has_views(self) -> bool:
+        """Whether a sample's images are in a list of their own."""
+        return False
+
     def _require_unchanged(self) -> None:
         """As an iteration starts: C++ has its own copy of what the source was made from."""
+
+    def _gather(self, indices: list[int]) -> None:
+        """`__getitem__` is about to be called for each, so a stream may download them together."""
 
     def _checked(self, index: int) -> int:
         if not -len(self) <= index < len(self):
@@ -50,6 +62,13 @@ class Source(torch.utils.data.Dataset[Any]):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They were given when it was first made.
             self._native = self._open()
+
+
+def cache_options(directory: PathLike | None, limit: int | None) -> tuple[Path | None, int | None]:
+    """The arguments of `_C.CacheOptions`."""
+    place = None if directory is None else Path(directory).expanduser().absolute()
+    is_whole = isinstance(limit, float) and limit.is_integer()  # Such as 50e9.
+    return place, as_int("cache_bytes", int(limit or 0) if is_whole else limit)
 
 
 class Tensors(Source):
@@ -84,27 +103,43 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 
 class Tokens(Source):
-    """A dataset of memory-mapped token files, for language modelling.
+    """A dataset of token files, memory-mapped or streamed from S3, for language modelling.
 
     A sample is `(inputs, targets)`: `length` tokens, and the same tokens shifted by one, both as
     int64. Samples follow one another, and none crosses from one file into the next.
 
     Args:
         paths: A file, a folder, a glob, a range such as "train-{000..127}.bin", or a list of those.
+            They may be `s3://` URLs.
         length: The number of tokens in a sample.
         dtype: The integer type of the tokens, as a torch or NumPy dtype or a name such as "uint16".
             It is required unless the files are `.npy` or have llm.c's header.
+        end_token: The token that ends each document. With it, a sample is `(inputs, targets,
+            positions, documents)`: each input's position in its document, and the number of its
+            document, both counted from the start of the sample.
+        cache_dir: Where to keep downloads from S3. A host's ranks and sources may share it.
+            The default is on the instance store, or else in the user's cache.
+        cache_bytes: The most that `cache_dir` holds. The default is half of the disk's free space.
 
     Attributes:
-        paths: The files that were found.
+        paths: The files or URLs that were found.
     """
 
     def __init__(
-        self, paths: PathLike | Iterable[PathLike], length: int, dtype: Any = None
+        self,
+        paths: PathLike | Iterable[PathLike],
+        length: int,
+        dtype: Any = None,
+        *,
+        end_token: int | None = None,
+        cache_dir: PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self.paths = expand(paths, ("*.bin", "*.npy"))
         self.length = as_int("length", length)
         self.dtype = dtype
+        self.end_token = as_int("end_token", end_token)
+        self._cache = cache_options(cache_dir, cache_bytes)
         self._native = self._open()
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
@@ -114,4 +149,7 @@ class Tokens(Source):
         dtype = self.dtype
         if not isinstance(dtype, torch.dtype | None):
             dtype = torch.from_numpy(np.empty(0, dtype)).dtype
-        return _C.Tokens(self.paths, self.length, dtype)
+        options = _C.TokenOptions(self.end_token, _C.CacheOptions(*self._cache))
+        native = _C.Tokens(self.paths, self.length, dtype, options)
+        self.paths = locations(native.locations())
+        return native

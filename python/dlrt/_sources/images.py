@@ -10,9 +10,9 @@ import torch
 from dlrt import _C
 from dlrt._checks import as_int
 from dlrt._log import logger
-from dlrt._sources import Source
-from dlrt._sources.patterns import PathLike, expand
-from dlrt._sources.transforms import ImageTransform, Transform, Views, choice
+from dlrt._sources import Source, cache_options
+from dlrt._sources.patterns import PathLike, expand, locations
+from dlrt._sources.transforms import Transform, Views, choice
 from dlrt._sources.view_plan import plan_views
 from dlrt._world import rank_and_size
 
@@ -22,6 +22,7 @@ _MAX_PIXELS = 178_956_970  # Pillow's limit.
 
 class _Images(Source):
     _native: _C.Images
+    _cache: tuple[Path | None, int | None] = None, None
 
     def __init__(self, transform: Transform | None, on_error: str, max_pixels: int) -> None:
         self._transform = transform
@@ -38,6 +39,13 @@ class _Images(Source):
         """The transform that was given, or None."""
         return self._transform
 
+    @transform.setter
+    def transform(self, _: object) -> None:
+        raise AttributeError(
+            "a source keeps its transform. Make a second source with the other one, and take the "
+            "same Subset of it."
+        )
+
     @functools.cached_property
     def targets(self) -> list[int]:
         """The label of each sample."""
@@ -46,9 +54,10 @@ class _Images(Source):
     def __getitem__(self, index: int) -> tuple[Any, int]:
         """With no transform, the whole image as uint8. A random one uses torch's generator."""
         key = index = self._checked(index)
+        self._require_unchanged([index])
         if self._transform is None:
             return self._native.whole(index, key)
-        if not isinstance(self._transform, ImageTransform) or self._transform.resize is None:
+        if any(plan.is_random() for plan in self._plans):
             key = int(torch.randint(2**62, (), device="cpu"))
         tensors, label = self._native.views(index, key)
         views = [plan.finish(tensor) for plan, tensor in zip(self._plans, tensors, strict=True)]
@@ -58,19 +67,42 @@ class _Images(Source):
         is_native = bool(self._plans) and not any(plan.obstacle for plan in self._plans)
         return is_native and super()._reads_natively()
 
-    def _require_unchanged(self) -> None:
-        if [each.stage for each in plan_views(self._transform)] != [
-            each.stage for each in self._plans
-        ]:
+    def _has_views(self) -> bool:
+        return isinstance(self._transform, Views)
+
+    def _require_unchanged(self, indices: Iterable[int] | None = None) -> None:
+        if super()._reads_natively():  # A subclass may have its own use for these attributes.
+            self._require_own_samples(range(len(self)) if indices is None else indices)
+        if plan_views(self._transform) != self._plans:
             raise RuntimeError(
                 "the transform has been changed since this dataset was made, which its native "
                 "operations cannot follow. Make a new dataset and loader with the new transform."
             )
 
+    def _require_own_samples(self, indices: Iterable[int]) -> None:
+        """torchvision's datasets follow changes to these attributes."""
+        if vars(self).get("target_transform") is not None:
+            raise RuntimeError("a source has no target_transform. Change the labels in your loop.")
+        if (samples := vars(self).get("samples")) is not None and (
+            len(samples) != len(self)
+            or any(tuple(samples[index]) != self._file_and_label(index) for index in indices)
+        ):
+            raise RuntimeError(
+                "samples has been changed, which a source does not follow. Choose samples with "
+                "torch.utils.data.Subset, and change labels in your loop."
+            )
+
+    def _file_and_label(self, index: int) -> tuple[str, int]:
+        return os.fsdecode(self._native.name(index)), self._native.label(index)
+
     def _options(self) -> _C.ImageOptions:
         views = [plan.native() for plan in self._plans]
         return _C.ImageOptions(
-            views[0] if views else None, self._skips, self._max_pixels, views[1:]
+            views[0] if views else None,
+            self._skips,
+            self._max_pixels,
+            views[1:],
+            _C.CacheOptions(*self._cache),
         )
 
 
@@ -111,8 +143,7 @@ class ImageFolder(_Images):
     @functools.cached_property
     def samples(self) -> list[tuple[str, int]]:
         """Each file's path and label."""
-        paths = (os.fsdecode(self._native.name(index)) for index in range(len(self)))
-        return list(zip(paths, self.targets, strict=True))
+        return list(map(self._file_and_label, range(len(self))))
 
     def _open(self) -> _C.Source:
         native = _C.ImageFolder(self.root, self._options(), self._allow_empty)
@@ -121,11 +152,11 @@ class ImageFolder(_Images):
         return native
 
 
-def _read_classes(path: Path) -> list[str]:
+def _read_classes(path: str, text: bytes) -> list[str]:
     """A list of names; or a dict from each name to its label, or the other way."""
     advice = 'Make it a list of the names in the order of their labels, as ["cat", "dog"].'
     try:
-        names = json.loads(path.read_bytes())
+        names = json.loads(text)
         if isinstance(names, dict):
             pairs = (pair if isinstance(pair[1], str) else pair[::-1] for pair in names.items())
             by_label = {int(label): name for label, name in pairs}
@@ -146,15 +177,19 @@ class ImageShards(_Images):
 
     Args:
         pattern: A file, a folder, a glob such as "train-*.tar", a range such as
-            "train-{000..127}.tar", or a list of those. The files must not be compressed.
+            "train-{000..127}.tar", or a list of those. The files must not be compressed. They
+            may be `s3://` URLs, once `dlrt pack` or `dlrt index` has indexed their folder.
         transform: A torchvision transform, an `ImageTransform`, a `Recipe` or `Views`. With None,
             a sample is the whole image as uint8.
         on_error: What to do with an image that cannot be decoded. "raise" raises an error. "skip"
             warns, and uses another image in its place.
         max_pixels: An image with more pixels than this counts as one that cannot be decoded.
+        cache_dir: Where to keep downloads from S3. A host's ranks and sources may share it.
+            The default is on the instance store, or else in the user's cache.
+        cache_bytes: The most that `cache_dir` holds. The default is half of the disk's free space.
 
     Attributes:
-        paths: The tar files that were found.
+        paths: The tar files or URLs that were found.
     """
 
     def __init__(
@@ -164,15 +199,25 @@ class ImageShards(_Images):
         *,
         on_error: Literal["raise", "skip"] = "raise",
         max_pixels: int = _MAX_PIXELS,
+        cache_dir: PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self.paths = expand(pattern, ("*.tar",))
+        self._cache = cache_options(cache_dir, cache_bytes)
         super().__init__(transform, on_error, max_pixels)
 
     @functools.cached_property
     def classes(self) -> list[str] | None:
         """The class names from the `classes.json` beside the first shard, or None without one."""
-        path = self.paths[0].with_name(CLASSES_FILE)
-        return _read_classes(path) if path.exists() else None
+        if isinstance(first := self.paths[0], str):
+            place = f"{first.rpartition('/')[0]}/{CLASSES_FILE}"
+            text = _C.read_object(*place.rsplit("/", 1))
+        else:
+            path = first.with_name(CLASSES_FILE)
+            place, text = str(path), path.read_bytes() if path.exists() else None
+        return None if text is None else _read_classes(place, text)
 
     def _open(self) -> _C.Source:
-        return _C.ImageShards(self.paths, self._options())
+        native = _C.ImageShards(self.paths, self._options())
+        self.paths = locations(native.locations())
+        return native

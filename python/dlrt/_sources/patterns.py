@@ -5,23 +5,33 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def expand(given: PathLike | Iterable[PathLike], in_folder: tuple[str, ...]) -> list[Path]:
-    """A folder stands for its files that match `in_folder`."""
-    found: list[Path] = []
+def expand(given: PathLike | Iterable[PathLike], in_folder: tuple[str, ...]) -> list[Path | str]:
+    """A folder stands for its files that match `in_folder`. C++ matches a URL's glob."""
+    found: list[Path | str] = []
     for item in [given] if isinstance(given, str | os.PathLike) else given:
-        if "://" in (text := os.fspath(item)) or text.startswith("pipe:"):
-            raise ValueError(f"{text} is not a local path. Copy the files here, or mount them.")
+        if (text := os.fspath(item)).startswith("s3:/"):  # A Path keeps only one slash.
+            found += _without_braces(re.sub("^s3:/+", "s3://", text))
+            continue
+        if "://" in text or text.startswith("pipe:"):
+            raise ValueError(
+                f"{text} is not a local path or an s3:// URL. Copy the files here, or mount them."
+            )
         path = Path(text).expanduser().absolute()
         # As much of it as exists is no pattern, whatever brackets it has.
         base = next(place for place in (path, *path.parents) if place.exists())
         for pattern in _without_braces(str(path.relative_to(base))):
             found += _matches(base, pattern, in_folder)
     return found
+
+
+def locations(native: list[bytes]) -> list[Any]:
+    """A URL is text, and a local file is a `Path`."""
+    return [text if "://" in (text := os.fsdecode(each)) else Path(text) for each in native]
 
 
 def _matches(base: Path, pattern: str, in_folder: tuple[str, ...]) -> list[Path]:

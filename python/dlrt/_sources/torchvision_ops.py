@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from dlrt import _C
@@ -55,6 +56,12 @@ class Stage:
     """Floats are `(pixel / 255 - mean) / std`."""
     erasings: tuple[Op, ...] = ()
     """Of floats, which are done last."""
+    is_wrapped: bool = False
+    """Whether it is a `tv_tensors.Image`, which v2 treats otherwise than a plain tensor."""
+
+    def is_random(self) -> bool:
+        fixed = ("Resize", "ResizeShorterSide", "CenterCrop", "Pad", "Grayscale")
+        return any(op.name not in fixed for op in self.ops + self.erasings)
 
     def then(self, name: str, *arguments: Any, **changes: Any) -> "Stage":
         if self.erasings:
@@ -63,8 +70,10 @@ class Stage:
 
 
 def kind_of(transform: Any) -> str:
-    """The name of a class of torchvision's own. A subclass may do anything, and has none."""
+    """The name of a class of torchvision's own. A subclass or a hook may do anything."""
     kind = type(transform)
+    if any(getattr(transform, hooks, None) for hooks in ("_forward_hooks", "_forward_pre_hooks")):
+        return ""
     if kind.__module__.startswith("torchvision.transforms") or kind in (
         torch.nn.Sequential,
         torch.nn.Identity,
@@ -89,7 +98,7 @@ def translate(transform: Any, stage: Stage) -> Stage:
             raise NotNative
         if name in _ON_PIXELS and stage.form == "floats":
             raise NotNative("on floats")
-        stage = (_ON_ANY | _ON_PIXELS)[name](each, stage)
+        stage = (_ON_ANY.get(name) or _ON_PIXELS[name])(each, stage)
     return stage
 
 
@@ -103,7 +112,7 @@ def _pair(value: Any) -> tuple[Any, ...]:
 
 
 def _triple(value: Any, stage: Stage) -> Triple:
-    values = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
+    values = np.asarray(value, float).ravel().tolist()
     if len(values) not in (1, stage.channels):
         raise NotNative(f"with {len(values)} values for {stage.channels} channel(s)")
     return tuple(values * (3 // len(values)))
@@ -120,6 +129,8 @@ def _filter(transform: Any, stage: Stage, *, resizes: bool) -> _C.Interpolation:
     name = "nearest" if name == "nearest-exact" and resizes else name
     if name not in _C.Interpolation.__members__ or (name == "lanczos" and not resizes):
         raise NotNative(f"with {name} interpolation")
+    if not resizes and stage.form != "pillow" and name != "nearest":
+        raise NotNative("on a tensor, where it blends the edges")
     return _C.Interpolation.__members__[name]
 
 
@@ -130,7 +141,7 @@ def _fill(value: Any, stage: Stage) -> tuple[int, ...]:
     if stage.form == "floats":
         scaled = zip(values, stage.mean, stage.std, strict=True)
         values = tuple(round(255 * (each * std + mean)) for each, mean, std in scaled)
-        if (stage.mean, stage.std) != ((0, 0, 0), (1, 1, 1)):
+        if any(stage.mean) or (any(values) and stage.std != (1, 1, 1)):
             raise NotNative("after Normalize")
     if not all(0 <= each < 256 for each in values):
         raise NotNative(f"with the fill {value}")
@@ -145,16 +156,21 @@ def _sides(padding: Any) -> tuple[int, ...]:
     return tuple(map(int, sides * (4 // len(sides))))
 
 
+def _with_shorter_side(size: tuple[int, ...], short: int, most: int | None) -> tuple[int, int]:
+    long = int(short * max(size) / min(size))
+    if most is not None and long > most:
+        short, long = int(most * short / long), most
+    return (long, short) if size[1] <= size[0] else (short, long)
+
+
 def _resize(t: Any, stage: Stage) -> Stage:
     how = _filter(t, stage, resizes=True)
     if t.size is None:
         raise NotNative("without a size")
     if isinstance(t.size, int) or len(t.size) == 1:
         side = _pair(t.size)[0]
-        is_square = stage.size is not None and len(set(stage.size)) == 1
-        return stage.then(
-            "ResizeShorterSide", side, t.max_size, how, size=(side, side) if is_square else None
-        )
+        size = stage.size and _with_shorter_side(stage.size, side, t.max_size)
+        return stage.then("ResizeShorterSide", side, t.max_size, how, size=size)
     return stage.then("Resize", *t.size, how, size=tuple(t.size))
 
 
@@ -193,8 +209,6 @@ def _warp(t: Any, stage: Stage, degrees: Any, translate: Any, scale: Any, shear:
     shears = (*(shear or ()), 0, 0, 0, 0)
     ranges = degrees, translate or (0, 0), scale or (1, 1), shears[:2], shears[2:4]
     how, center = _filter(t, stage, resizes=False), t.center and tuple(t.center)
-    if stage.form != "pillow" and how != _C.Interpolation.nearest:
-        raise NotNative("on a tensor, where it blends the edges")
     return stage.then("RandomAffine", *map(tuple, ranges), how, _fill(t.fill, stage), center)
 
 
@@ -212,6 +226,8 @@ def _jitter(t: Any, stage: Stage) -> Stage:
 def _sometimes(name: str, *attributes: str) -> Callable[[Any, Stage], Stage]:
     def add(t: Any, stage: Stage) -> Stage:
         op = Op(name, tuple(getattr(t, each) for each in attributes))
+        if name == "AdjustSharpness" and t.sharpness_factor < 0:
+            raise NotNative("with a negative factor")
         return stage.then("RandomApply", _Ops([op]), t.p)
 
     return add
@@ -277,10 +293,11 @@ def _to_dtype(t: Any, stage: Stage) -> Stage:
 
 def _converting(form: Any, *sources: str) -> Callable[[Any, Stage], Stage]:
     def convert(t: Any, stage: Stage) -> Stage:
+        wraps = kind_of(t) == "ToImage"
         if stage.form in sources and getattr(t, "mode", None) is None:
-            return replace(stage, form=form)
+            return replace(stage, form=form, is_wrapped=wraps)
         if _is_v2(t) and form != "pillow":
-            return stage
+            return replace(stage, is_wrapped=stage.is_wrapped or wraps)
         raise NotNative("on this kind of image")
 
     return convert
@@ -307,6 +324,8 @@ def _container(t: Any, stage: Stage) -> Stage:
             translate(part, bare if name == "RandomChoice" else replace(bare, size=None))
             for part in parts
         ]
+    if any(each.erasings != bare.erasings for each in ends):
+        raise NotNative("around the erasing of floats")
     if any(replace(each, ops=(), size=bare.size) != bare for each in ends):
         raise NotNative("around a change of type or of channels")
     sizes = {each.size for each in outcomes}
@@ -346,7 +365,7 @@ _ON_ANY: dict[str, Callable[[Any, Stage], Stage]] = {
     "ToDtype": _to_dtype,
     "ConvertImageDtype": _to_dtype,
     "Normalize": _normalize,
-    "ToPureTensor": lambda _, stage: stage,
+    "ToPureTensor": lambda _, stage: replace(stage, is_wrapped=False),
     "Identity": lambda _, stage: stage,
 }
 

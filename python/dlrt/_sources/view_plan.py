@@ -35,6 +35,12 @@ class ViewPlan:
         )
         return options._to_native([op.build() for op in stage.ops + stage.erasings], stage.channels)
 
+    def is_random(self) -> bool:
+        """Whether the native part draws."""
+        if isinstance(self.given, ImageTransform):
+            return self.given.resize is None
+        return self.stage is not None and self.stage.is_random()
+
     def finish(self, tensor: torch.Tensor) -> Any:
         """Runs the rest on one image."""
         image: Any = tensor
@@ -42,6 +48,10 @@ class ViewPlan:
             from PIL import Image
 
             image = Image.fromarray(tensor.permute(1, 2, 0).squeeze(2).numpy())
+        elif self.stage is not None and self.stage.is_wrapped:
+            from torchvision import tv_tensors
+
+            image = tv_tensors.Image(tensor)
         for transform in self.rest:
             image = transform(image)
         return image
@@ -65,12 +75,19 @@ def _plan(given: Any) -> ViewPlan:
     if isinstance(given, ImageTransform):
         return ViewPlan(given)
     recipe = given if isinstance(given, Recipe) else Recipe(given)
+    if isinstance(recipe.transform, Views | ImageTransform | Recipe):
+        raise TypeError(
+            f"a {type(recipe.transform).__name__} cannot be inside a {type(given).__name__}. Write "
+            "Views(Recipe(a), Recipe(b)), and give an ImageTransform its own options."
+        )
     if not callable(recipe.transform) or isinstance(recipe.transform, type):
         raise TypeError(
             "transform must be a torchvision transform or a dlrt.data.ImageTransform, not "
-            f"{given!r}. Put several operations in a Compose, and several views in Views."
+            f"{given!r}. Put several operations in a Compose, and several views in Views(a, b)."
         )
     stage, steps = Stage(), flattened(recipe.transform)
+    if kind := next((step for step in steps if isinstance(step, type)), None):
+        raise TypeError(f"{kind.__name__} in the transform is a class. Write {kind.__name__}().")
     if any(map(_mixes, steps)):
         raise ValueError("MixUp and CutMix work on batches. Pass them as dlrt.DataLoader(mix=...).")
     for index, step in enumerate(steps):
@@ -78,7 +95,7 @@ def _plan(given: Any) -> ViewPlan:
             stage = translate(step, stage)
         except NotNative as why:
             name = f"{getattr(step, '__qualname__', type(step).__qualname__)} {why}".strip()
-            obstacle = f"dlrt cannot run {name} natively, so that and what follows it run in Python"
+            obstacle = f"{name} is not native, so that and what follows it run in Python"
             return ViewPlan(recipe, stage, tuple(steps[index:]), obstacle)
     plan = ViewPlan(recipe, stage)
     if stage.form == "pillow":

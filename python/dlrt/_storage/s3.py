@@ -30,6 +30,12 @@ def download_prefix(url: str, folder: Path) -> None:
     )
 
 
+def upload_folder(folder: Path, url: str) -> None:
+    """The files that are directly in it."""
+    bucket, key = open_url(url)
+    bucket.upload({f"{key}/{each.name}": str(each) for each in folder.iterdir()})
+
+
 def scratch_under(place: str) -> str:
     """A name that nothing has yet, in a directory or under an S3 prefix."""
     return f"{place.rstrip('/')}/dlrt-scratch-{uuid.uuid4().hex}"

@@ -66,7 +66,21 @@ def test_ranks_and_epochs_draw_differently():
     assert len({y[0, 0].item() for _ in range(2) for each in loaders for _, y in each}) == 4
 
 
+def test_mixing_can_be_turned_off_for_the_last_epochs():
+    mix = v2.RandomApply([v2.MixUp(num_classes=CLASSES)], 1)
+    loader = dlrt.DataLoader(flat_images(CLASSES), CLASSES, mix=mix, seed=0)
+    assert not next(iter(loader))[1].equal(torch.eye(CLASSES))
+    mix.p = 0
+    assert next(iter(loader))[1].equal(torch.eye(CLASSES))
+
+
 def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="no labels_getter"):
+        dlrt.DataLoader(flat_images(4), mix=v2.MixUp(labels_getter=lambda batch: batch[2]))
+    with pytest.raises(ValueError, match="Set num_classes"):
+        dlrt.DataLoader(flat_images(4), 4, mix=v2.MixUp(num_classes=1)).peek()
+    with pytest.raises(ValueError, match="integer labels"):
+        dlrt.DataLoader(Tensors(torch.zeros(2, 3, 2, 2), torch.rand(2)), 2, mix=EITHER).peek()
     with pytest.raises(TypeError, match="mix must be"):
         dlrt.DataLoader(flat_images(4), mix=v2.RandomErasing())
     with pytest.raises(ValueError, match="need num_classes"):

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from scipy import stats
 from torch.utils.data import Subset
-from torchvision import datasets, models
+from torchvision import datasets, models, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
@@ -267,6 +267,11 @@ class Own(v2.RandomInvert):
         return image
 
 
+def hooked(transform):
+    transform.register_forward_hook(lambda _, __, image: image.resize((4, 4)))
+    return transform
+
+
 @pytest.mark.parametrize(
     ("steps", "named"),
     [
@@ -277,6 +282,13 @@ class Own(v2.RandomInvert):
         ([*FLOATS, v2.Normalize(MEAN, STD), v2.Pad(2)], "Pad after Normalize"),
         ([v1.RandomApply([v1.Lambda(lambda image: image)]), v1.ToTensor()], "RandomApply"),
         ([*FLOATS, v2.ToDtype(torch.bfloat16)], "ToDtype to torch.bfloat16"),
+        ([v2.ToImage(), v2.ToDtype({tv_tensors.Image: torch.float32}, scale=True)], "ToDtype"),
+        ([v2.ToImage(), v2.Pad(8, {tv_tensors.Image: 255, "others": 0})], "fill for each type"),
+        ([*FLOATS, v2.Lambda(torch.neg, tv_tensors.Image)], "Lambda"),
+        ([*FLOATS, v2.ToPureTensor(), v2.Lambda(torch.neg, tv_tensors.Image)], "Lambda"),
+        ([v2.ToImage(), v2.RandAugment(0, interpolation=Mode.BILINEAR)], "blends the edges"),
+        ([v2.RandomAdjustSharpness(-1, 1), *FLOATS], "negative factor"),
+        ([hooked(v2.CenterCrop(8)), *FLOATS], "CenterCrop"),
     ],
 )
 def test_an_unknown_operation_runs_in_python_and_one_line_names_it(tmp_path, caplog, steps, named):
@@ -306,6 +318,43 @@ def test_a_recipe_takes_dlrts_options(tmp_path):
     assert last.is_contiguous(memory_format=torch.channels_last) and last.equal(plain)
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v2.Resize((20, 31)), v2.Resize(10), *FLOATS],
+        [v2.Resize((47, 20)), v2.Resize(15, max_size=16), *FLOATS],
+        [v2.ToImage(), v2.ToDtype(torch.float32), v2.CenterCrop(50)],
+    ],
+)
+def test_a_fixed_recipe_is_batched_on_threads_and_draws_nothing(tmp_path, steps):
+    folder, recipe = classes_of_pictures(tmp_path), v2.Compose(steps)
+    images, before = ImageFolder(folder, Recipe(recipe, channels_last=True)), torch.get_rng_state()
+    assert images[0][0].shape == datasets.ImageFolder(folder, recipe)[0][0].shape
+    assert before.equal(torch.get_rng_state())
+    assert dlrt.DataLoader(images).peek()[0][0].equal(images[0][0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda images: setattr(images.transform.transforms[0], "size", (32, 32)),
+        lambda images: images.transform.transforms.append(torch.neg),
+        lambda images: images.samples.pop(),
+        lambda images: images.samples.reverse(),
+        lambda images: setattr(images, "target_transform", float),
+    ],
+)
+def test_a_change_that_a_source_cannot_follow_is_an_error(tmp_path, change):
+    images = ImageFolder(classes_of_pictures(tmp_path), modern())
+    assert images.samples
+    loaders = [dlrt.DataLoader(images), dlrt.DataLoader(images + images), images]
+    assert all(next(iter(each)) for each in loaders)
+    change(images)
+    for each in loaders:
+        with pytest.raises(RuntimeError, match=r"has been changed|has no target_transform"):
+            list(each)
+
+
 def test_mistakes_are_named(tmp_path):
     folder = classes_of_pictures(tmp_path)
     with pytest.raises(TypeError, match="in a Compose"):
@@ -318,7 +367,9 @@ def test_mistakes_are_named(tmp_path):
         dlrt.DataLoader(
             ImageFolder(folder, v2.Compose([v2.RandomCrop(99), *FLOATS]), on_error="skip")
         ).peek()
-    loader = dlrt.DataLoader(ImageFolder(folder, recipe := modern()))
-    recipe.transforms[0].size = (32, 32)
-    with pytest.raises(RuntimeError, match="Make a new dataset"):
-        iter(loader)
+    with pytest.raises(TypeError, match=r"Write ToTensor\(\)"):
+        ImageFolder(folder, v1.Compose([v1.ToTensor]))
+    with pytest.raises(TypeError, match=r"Write Views\(Recipe"):
+        ImageFolder(folder, Recipe(Views(modern())))
+    with pytest.raises(AttributeError, match="second source"):
+        ImageFolder(folder).transform = modern()

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "storage/scratch.h"
 #include "support/hash.h"
 #include "support/report.h"
 #include "support/variables.h"
@@ -21,12 +22,7 @@ Path directory_for_url(const std::string& url, const Path& root) {
   const std::string server = variable(std::getenv, "AWS_ENDPOINT_URL_S3")
                                  .value_or(variable(std::getenv, "AWS_ENDPOINT_URL").value_or(""));
   const Path below = Path(cache_folder_name()) / hash_of(server + " " + bare).substr(0, 16);
-  if (const auto chosen = variable(std::getenv, "DLRT_LOCAL_DIR")) return *chosen / below;
-  if (const Path store = root / "opt/dlami/nvme"; access(store.c_str(), W_OK) == 0)
-    return store / below;
-  if (const auto cache = variable(std::getenv, "XDG_CACHE_HOME")) return *cache / below;
-  const auto home = variable(std::getenv, "HOME");
-  return (home ? Path(*home) / ".cache" : std::filesystem::temp_directory_path()) / below;
+  return fast_local_directory(root) / below;
 }
 
 std::optional<std::string> default_mirror(const Path& directory) {

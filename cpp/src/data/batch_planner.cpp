@@ -1,0 +1,53 @@
+#include "data/batch_planner.h"
+
+#include <algorithm>
+
+namespace dlrt {
+
+BatchPlanner::BatchPlanner(std::shared_ptr<const data::Source> source, const LoaderOptions& options)
+    : source_(std::move(source)),
+      options_(options),
+      length_(source_->size()),
+      layout_(source_->layout()) {
+  double total = 0;
+  for (const auto& part : layout_.parts) total += part.weight;
+  for (const auto& part : layout_.parts) {
+    if (part.block == 0 || part.weight == 0) continue;
+    // Less than a window, so that the cache never needs three at once.
+    const double positions =
+        0.75 * static_cast<double>(part.window * part.block) * total / part.weight;
+    const int64_t own =
+        std::max(static_cast<int64_t>(std::min(positions, 1e7)), global_size(options_));
+    horizon_ = horizon_ == 0 ? own : std::min(horizon_, own);
+  }
+}
+
+Cursor BatchPlanner::after(const Cursor& at) const {
+  return settled(at.moved_to(at.epoch, slice(at).value_or(Slice{.next = length_}).next));
+}
+
+std::vector<data::Sample> BatchPlanner::samples(const Cursor& at) const {
+  return batch_samples(layout_, length_, options_.shuffle, at, slice(at).value_or(Slice{}));
+}
+
+void BatchPlanner::read_ahead(const Cursor& at) {
+  if (horizon_ == 0) return;
+  const std::vector<data::Sample> own = samples(at);
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto lead = [&] {
+      return (announced_.epoch - at.epoch) * length_ + announced_.position - at.position;
+    };
+    // Threads take their batches a little out of order. Anything else is a jump.
+    const int64_t slack =
+        (options_.num_workers * options_.prefetch_factor + 2) * global_size(options_);
+    if (announced_.moved_to(at.epoch, at.position) != at || lead() < 0 || lead() > horizon_ + slack)
+      announced_ = at;
+    source_->prefetch(own);
+    for (; lead() <= horizon_; announced_ = after(announced_))
+      source_->prefetch(samples(announced_));
+  }
+  source_->wait_for(own);
+}
+
+}  // namespace dlrt

@@ -1,0 +1,89 @@
+#include "data/saved_layout.h"
+
+#include <algorithm>
+
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+using Part = data::Layout::Part;
+
+data::Layout layout_in(const Value* saved) {
+  data::Layout layout;
+  if (saved == nullptr) return layout;
+  layout.is_mixture = saved->at("is_mixture").as<bool>();
+  for (const Value& part : saved->at("parts").as<Value::List>()) {
+    layout.parts.push_back({part.at("size").as<int64_t>(), part.at("block").as<int64_t>(),
+                            part.at("window").as<int64_t>(), part.at("weight").as<double>()});
+  }
+  return layout;
+}
+
+bool has_same_order(const Part& a, const Part& b) {
+  return a.size == b.size && a.block == b.block && a.window == b.window;
+}
+
+}  // namespace
+
+Value save_layout(const data::Layout& layout, int64_t length, const Cursor& cursor) {
+  MixtureStart start = cursor.mixture_start ? *cursor.mixture_start : MixtureStart{};
+  start.taken.resize(layout.parts.size());
+  Value::List parts;
+  for (size_t i = 0; i < layout.parts.size(); ++i) {
+    const Part& part = layout.parts[i];
+    parts.emplace_back(Value::Dict{{"size", part.size},
+                                   {"block", part.block},
+                                   {"window", part.window},
+                                   {"weight", part.weight},
+                                   {"taken", start.taken[i]}});
+  }
+  return Value::Dict{{"is_mixture", layout.is_mixture},
+                     {"length", length},
+                     {"start_epoch", start.epoch},
+                     {"start_position", start.position},
+                     {"parts", std::move(parts)}};
+}
+
+std::optional<std::string> layout_mismatch(const Value* saved, const data::Layout& layout,
+                                           bool is_inside_epoch) {
+  const data::Layout before = layout_in(saved);
+  if (before.is_mixture && layout.is_mixture) {
+    // Its sources are inside their own epochs at any time.
+    const auto differs = std::ranges::mismatch(before.parts, layout.parts, has_same_order).in1;
+    if (differs == before.parts.end()) return std::nullopt;
+    return fmt::format(
+        "Source {} of the mixture, which had {} samples, has been removed, moved or changed. Keep "
+        "it in its place, with the weight 0 if it is no longer wanted, and add new ones at the "
+        "end.",
+        differs - before.parts.begin(), differs->size);
+  }
+  const bool is_same = before.is_mixture == layout.is_mixture &&
+                       std::ranges::equal(before.parts, layout.parts, has_same_order);
+  if (is_same || !is_inside_epoch) return std::nullopt;
+  return "It was saved in the middle of an epoch, whose order would now differ: the dataset has "
+         "moved to or from S3, become or ceased to be a mixture, or changed. Use the same dataset, "
+         "or leave the loader out of the restore.";
+}
+
+std::shared_ptr<const MixtureStart> load_mixture_start(const Value* saved,
+                                                       const data::Layout& layout, int64_t length,
+                                                       Cursor was, const Cursor& now) {
+  const data::Layout before = layout_in(saved);
+  if (!layout.is_mixture) return nullptr;
+  MixtureStart start{now.epoch, now.position};
+  if (saved == nullptr || !before.is_mixture) return std::make_shared<MixtureStart>(start);
+  MixtureStart earlier{saved->at("start_epoch").as<int64_t>(),
+                       saved->at("start_position").as<int64_t>()};
+  for (const Value& part : saved->at("parts").as<Value::List>())
+    earlier.taken.push_back(part.at("taken").as<int64_t>());
+  was.mixture_start = std::make_shared<MixtureStart>(earlier);
+  const auto saved_length = saved->at("length").as<int64_t>();
+  if (saved_length == length &&
+      std::ranges::equal(before.parts, layout.parts, {}, &Part::weight, &Part::weight))
+    return was.mixture_start;
+  start.taken = taken_before(before.parts, saved_length, was);
+  return std::make_shared<MixtureStart>(start);
+}
+
+}  // namespace dlrt

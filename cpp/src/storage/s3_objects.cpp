@@ -1,0 +1,42 @@
+#include "storage/s3_objects.h"
+
+#include "support/report.h"
+
+namespace dlrt {
+namespace {
+
+nlohmann::json request_at(const std::string& url, const char* operation) {
+  constexpr std::string_view scheme = "s3://";
+  const size_t slash = url.find('/', scheme.size());
+  require(url.starts_with(scheme) && slash != std::string::npos && slash > scheme.size(),
+          "{} is not a local path, or like s3://bucket/prefix. Copy the files here, or mount them.",
+          url);
+  return {{"operation", operation},
+          {"bucket", url.substr(scheme.size(), slash - scheme.size())},
+          {"prefix", url.substr(slash + 1)}};
+}
+
+}  // namespace
+
+std::vector<S3Object> S3Objects::list(const std::string& folder, bool is_deep,
+                                      const std::stop_token& stop) const {
+  S3Client::Message request{request_at(folder, "list_versions")};
+  request.head["is_deep"] = is_deep;
+  const S3Client::Message reply = client_->call(request, stop);
+  std::vector<S3Object> objects;
+  for (const nlohmann::json& entry : reply.head)
+    objects.push_back({folder + entry.at(0).get<std::string>(), entry.at(1), entry.at(2)});
+  return objects;
+}
+
+std::string S3Objects::read(const S3Object& object, uint64_t offset, uint64_t bytes,
+                            const std::stop_token& stop) const {
+  std::string content(bytes, '\0');
+  S3Client::Message request{.head = request_at(object.url, "read_version"),
+                            .stream_in = std::as_writable_bytes(std::span(content))};
+  request.head.update({{"offset", offset}, {"bytes", bytes}, {"etag", object.etag}});
+  if (bytes > 0) client_->call(request, stop);
+  return content;
+}
+
+}  // namespace dlrt

@@ -1,0 +1,82 @@
+"""Several sources in fixed shares."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+import dlrt
+from dlrt.data import Mixture, Tensors
+from loading import Drawing, assert_resumes_at_every_step, merged
+
+SIZES = 7, 30, 11
+
+
+def sources(is_native=True):
+    """A sample is 100 times its source's number, and its own."""
+    ranges = [torch.arange(size) + 100 * number for number, size in enumerate(SIZES)]
+    return [Tensors(each) if is_native else [(value,) for value in each] for each in ranges]
+
+
+def values(batches):
+    return [value for (batch,) in batches for value in batch.tolist()]
+
+
+def assert_each_goes_through_its_own_epochs(seen):
+    for number, size in enumerate(SIZES):
+        own = [value % 100 for value in seen if value // 100 == number]
+        epochs = [own[at : at + size] for at in range(0, len(own), size)]
+        assert len(epochs) > 1 and all(len(set(each)) == len(each) for each in epochs)
+        assert epochs[0] != epochs[1]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_shares_are_exact_over_any_stretch(seed):
+    draws = random.Random(seed)
+    weights = [draws.uniform(0.2, 1) for _ in SIZES]
+    loader = dlrt.DataLoader(Mixture(sources(), weights, 53), 1, True, seed=seed)
+    seen = [value for _ in range(9) for value in values(loader)]
+    assert_each_goes_through_its_own_epochs(seen)
+    for number, weight in enumerate(weights):
+        counts = itertools.accumulate(value // 100 == number for value in seen)
+        errors = [count - n * weight / sum(weights) for n, count in enumerate(counts, 1)]
+        assert max(errors) - min(errors) < 2
+
+
+def test_weights_change_at_a_resume_and_no_source_loses_its_place():
+    seen, state = [], None
+    for count, weights in [(2, [1, 1]), (3, [0, 1, 3]), (3, [0, 1, 3]), (3, [5, 4, 1])]:
+        loader = dlrt.DataLoader(Mixture(sources()[:count], weights, 500), 1, True, seed=0)
+        if state:
+            loader.load_state_dict(state)
+        stretch = values(itertools.islice(loader, 40))
+        assert sum(value < 100 for value in stretch) == 40 * weights[0] // sum(weights)
+        seen, state = seen + stretch, loader.state_dict()
+    assert_each_goes_through_its_own_epochs(seen)
+    with pytest.raises(RuntimeError, match="with the weight 0"):
+        dlrt.DataLoader(Mixture(sources()[1:], length=500), 1, True).load_state_dict(state)
+
+
+def test_native_sources_stay_native_and_others_give_the_same_batches():
+    native, other = (
+        dlrt.DataLoader(Mixture(sources(each), [1, 2, 3]), 5, True, seed=2, num_workers=2)
+        for each in (True, False)
+    )
+    assert isinstance(native._reader, dlrt._C.DataLoader)
+    assert values(native) + values(native) == values(other) + values(other)
+
+
+def test_samples_and_their_draws_are_the_same_on_any_ranks_and_after_a_resume():
+    def loader(**options):
+        mixture = Mixture([Drawing(5), Drawing(9)], [3, 1], 18)
+        return dlrt.DataLoader(mixture, shuffle=True, seed=0, global_batch_size=6, **options)
+
+    assert merged([loader()]) == merged([loader(rank=r, world_size=3) for r in range(3)])
+    assert_resumes_at_every_step(loader)
+
+
+@pytest.mark.parametrize("weights", [[1, 1], [0, 0, 0], [1, -1, 1], [1, float("nan"), 1]])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(ValueError, match="weight"):
+        Mixture(sources(), weights)
