@@ -56,10 +56,10 @@ def _compare(title: str, makers: dict[str, Maker], rounds: int, targets: dict[st
             with tempfile.TemporaryDirectory(prefix="dlrt-bench-") as cache:
                 start = time.perf_counter()
                 batches = iter(make(Path(cache)))
-                next(batches)
-                first = time.perf_counter()
-                count = sum(len(batch[1]) for batch in batches)
-                samples.add(name, time=(time.perf_counter() - first) / count, first=first - start)
+                count, first = len(next(batches)[1]), time.perf_counter() - start
+                count += sum(len(batch[1]) for batch in batches)
+                # From the start, or what a loader fetches before its first batch would be free.
+                samples.add(name, time=(time.perf_counter() - start) / count, first=first)
                 del batches  # It would go on writing to the cache.
     print(f"\n{title:<44}{'samples/s':>16}{'s to a batch':>14}")
     for name in makers:

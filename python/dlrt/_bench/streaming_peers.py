@@ -65,6 +65,8 @@ def write_litdata_tokens(tokens: np.ndarray, folder: Path, chunk_bytes: int) -> 
 def _litdata(url: str, cache: Path, workers: int, **options: Any) -> Iterable[Any]:
     import litdata
 
+    # Or else its quickest client refuses a server without TLS.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     samples = litdata.StreamingDataset(url, str(cache), shuffle=True, **options)
     loader: Iterable[Any] = litdata.StreamingDataLoader(
         samples, batch_size=BATCH, num_workers=workers

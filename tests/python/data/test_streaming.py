@@ -238,3 +238,36 @@ def test_mistakes_are_named(bucket, tmp_path):
     next(iter(local := stream(tmp_path / "a.bin", tmp_path)))
     with pytest.raises(RuntimeError, match="to or from S3"):
         stream(bucket, tmp_path).load_state_dict(local.state_dict())
+
+
+@pytest.mark.slow
+def test_a_model_learns_as_well_from_a_stream_sorted_by_class_as_from_a_full_shuffle(
+    bucket, tmp_path
+):
+    """Each row is a label and 63 noisy features."""
+    draws, labels = np.random.default_rng(0), np.arange(10).repeat(12_000)
+    means = draws.normal(0, 9, (10, 63))
+
+    def rows():
+        features = (128 + means[labels] + draws.normal(0, 30, (len(labels), 63))).clip(0, 255)
+        return np.column_stack([labels, features]).astype(np.uint8)
+
+    def accuracy(place, shuffle=True):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(63, 10)
+        tokens = Tokens(place, 64, "uint8", cache_dir=tmp_path / "cache")
+        loader = dlrt.DataLoader(tokens, 250, shuffle, seed=0)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, (x, _) in enumerate(loader):
+            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / len(loader))
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model((x[:, 1:] - 128) / 30), x[:, 0]).backward()
+            optimizer.step()
+        guesses = model((held_out[:, 1:] - 128) / 30).argmax(1)
+        return 100 * guesses.eq(held_out[:, 0]).double().mean().item()
+
+    (tmp_path / "a.bin").write_bytes(content := rows().tobytes())
+    s3.put(f"{bucket}/a.bin", content)
+    held_out = torch.from_numpy(rows()).long()
+    full = accuracy(tmp_path / "a.bin")
+    assert accuracy(bucket) > full - 1 > accuracy(tmp_path / "a.bin", shuffle=False)
