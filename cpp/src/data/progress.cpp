@@ -155,6 +155,9 @@ void Progress::set_epoch(int64_t epoch) {
   const bool is_there =
       epoch == cursor_.epoch && (phase_ == Phase::Ready || phase_ == Phase::AtEnd);
   if (is_there) return;
+  // The weights of before are not kept, so the sources go back only as far as their change.
+  if (const auto start = cursor_.mixture_start; start && epoch <= start->epoch)
+    cursor_.mixture_start = std::make_shared<MixtureStart>(MixtureStart{epoch, 0, start->taken});
   epoch == cursor_.epoch&& cursor_.position == 0 ? move_to(epoch, 0) : jump_to(epoch, 0);
 }
 
@@ -271,7 +274,7 @@ std::vector<std::string> Progress::mismatches(const Value& saved) const {
         "since been added or removed. Use the same sampler and kind of dataset, or leave the "
         "loader out of the restore."};
   }
-  if (const std::scoped_lock lock(mutex_); length != length_) {
+  if (const std::scoped_lock lock(mutex_); length != length_ && !layout_.is_mixture) {
     return {
         fmt::format("It was saved in the middle of an epoch of {} samples, but the dataset now has "
                     "{}. Use the same dataset, or leave the loader out of the restore.",
@@ -294,7 +297,8 @@ void Progress::load_state_dict(const Value& state) {
   }
   const std::scoped_lock lock(mutex_);
   const auto position = state.at("position").as<int64_t>();
-  const bool at_end = position > 0 && position == state.at("length").as<int64_t>();
+  const bool at_end = position > 0 && (position == state.at("length").as<int64_t>() ||
+                                       (layout_.is_mixture && position >= length_));
   cursor_.seed = std::bit_cast<uint64_t>(state.at("seed").as<int64_t>());
   const Value* version = state.find("version");
   version_ = version != nullptr ? version->as<int64_t>() : 1;

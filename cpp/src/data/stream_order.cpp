@@ -24,7 +24,7 @@ std::pair<int64_t, std::vector<int64_t>> since_start(size_t parts, int64_t lengt
         (cursor.epoch - start->epoch) * length + cursor.position - start->position;
     std::vector<int64_t> taken = start->taken;
     taken.resize(parts);
-    if (turns >= 0) return {turns, taken};  // Or else `set_epoch` has gone back before it.
+    if (turns >= 0) return {turns, taken};
   }
   return {cursor.epoch * length + cursor.position, std::vector<int64_t>(parts)};
 }

@@ -114,6 +114,10 @@ Tokens::Tokens(const std::vector<std::filesystem::path>& paths, int64_t length,
         std::max<int64_t>(static_cast<int64_t>(header.count.value_or(0)) - 1, 0) / length;
     ends_.push_back(windows += count);
     const uint64_t item = c10::elementSize(file.dtype);
+    const int64_t end = end_token_.value_or(0);
+    require(end >= 0 && (item == sizeof(end) || end >> (8 * item) == 0),
+            "end_token is {}, which the tokens of {} cannot be. Check its dtype and tokenizer.",
+            end, file.location);
     if (is_remote)
       ranges.push_back(
           {shards[i].object, count, {}, header.bytes, length * item, (length + 1) * item});

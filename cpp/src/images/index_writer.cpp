@@ -10,10 +10,19 @@
 namespace dlrt::data {
 namespace {
 
+/// An image's hash reaches over a pax header to the .cls file on either side, since labels are
+/// taken from the index, and a new label seldom changes a shard's size.
+constexpr uint64_t label_margin = 2080;
+
 nlohmann::json describe_tokens(const InputFile& file) {
   std::string start(std::min(file.size(), token_header_bytes), '\0');
   file.read(0, start);
-  const TokenHeader header = header_of(start);
+  TokenHeader header;
+  try {
+    header = header_of(start);
+  } catch (const std::runtime_error&) {
+    return nlohmann::json::object();  // Embeddings, say. `Tokens` would read it, and refuse it.
+  }
   if (!header.dtype || !header.count) return nlohmann::json::object();
   header.completed(file.size(), std::nullopt);
   return {{"offset", header.bytes}, {"dtype", numpy_code(*header.dtype)}, {"count", *header.count}};
@@ -22,14 +31,17 @@ nlohmann::json describe_tokens(const InputFile& file) {
 }  // namespace
 
 nlohmann::json IndexWriter::add_table(const InputFile& shard,
-                                      const std::vector<ShardEntry>& entries) {
+                                      const std::vector<ShardEntry>& entries, uint64_t margin) {
   const size_t offset = tables_.size() * sizeof(IndexEntry);
   std::string content;
   for (const ShardEntry& entry : entries) {
-    content.resize(entry.bytes);
-    shard.read(entry.offset, content);
-    tables_.push_back(
-        {entry.offset, entry.bytes, entry.label, short_hash_of(std::as_bytes(std::span(content)))});
+    const auto lead = static_cast<uint32_t>(std::min<uint64_t>(margin, entry.offset));
+    const auto trail = static_cast<uint32_t>(
+        std::min<uint64_t>(margin, shard.size() - entry.offset - entry.bytes));
+    content.resize(entry.bytes + lead + trail);
+    shard.read(entry.offset - lead, content);
+    tables_.push_back({entry.offset - lead, content.size(), entry.label,
+                       short_hash_of(std::as_bytes(std::span(content))), lead, trail});
   }
   return {{"offset", offset}, {"count", entries.size()}};
 }
@@ -39,7 +51,7 @@ nlohmann::json IndexWriter::describe_tar(const InputFile& shard) {
   for_each_member(shard, [](const TarMember&) {});  // Damage suits neither.
   nlohmann::json tables;
   try {
-    tables["samples"] = add_table(shard, scan_samples(shard));
+    tables["samples"] = add_table(shard, scan_samples(shard), 0);
   } catch (const Error& error) {
     tables["samples"]["problem"] = error.what();
   }
@@ -47,7 +59,7 @@ nlohmann::json IndexWriter::describe_tar(const InputFile& shard) {
   try {
     LeftOut left_out;
     const std::vector<ShardEntry> entries = scan_images(shard, left_out);
-    images = add_table(shard, entries);
+    images = add_table(shard, entries, label_margin);
     images["has_labels"] =
         std::ranges::any_of(entries, [](const ShardEntry& each) { return each.label != -1; });
     images["unreadable"] = left_out.unreadable;

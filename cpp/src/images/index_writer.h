@@ -14,7 +14,8 @@ class IndexWriter {
 
  private:
   nlohmann::json describe_tar(const InputFile& shard);
-  nlohmann::json add_table(const InputFile& shard, const std::vector<ShardEntry>& entries);
+  nlohmann::json add_table(const InputFile& shard, const std::vector<ShardEntry>& entries,
+                           uint64_t margin);
 
   nlohmann::json shards_ = nlohmann::json::object();
   std::vector<IndexEntry> tables_;

@@ -115,7 +115,7 @@ int64_t ImageShards::label(int64_t index) const {
 
 std::string ImageShards::name(int64_t index) const {
   if (remote_)
-    return fmt::format("the image at byte {} in {}", remote_->entry(index).offset,
+    return fmt::format("the image near byte {} in {}", remote_->entry(index).offset,
                        remote_->url_of(index));
   const auto [shard, entry] = locate(index);
   const uint64_t offset = shard.entries.at(entry).offset;

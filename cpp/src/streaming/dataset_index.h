@@ -15,7 +15,9 @@ struct IndexEntry {
   uint64_t offset = 0;
   uint64_t bytes = 0;
   int64_t label = -1;
-  uint64_t hash = 0;  ///< XXH3-64 of those bytes.
+  uint64_t hash = 0;   ///< XXH3-64 of those bytes.
+  uint32_t lead = 0;   ///< Bytes at the start that are hashed, but are no part of the sample,
+  uint32_t trail = 0;  ///< and at the end.
 };
 
 /// A shard on S3, and what its folder's index says of it.

@@ -1,7 +1,9 @@
 #include "streaming/disk_cache.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -48,6 +50,23 @@ class ByteLock {
   struct flock range_;
 };
 
+/// Not in a home directory that hosts share, where each would empty the other's cache.
+Path default_cache_directory() {
+  constexpr int lustre_magic = 0x0bd0'0bd0;
+  const Path place = fast_local_directory();
+  struct statfs disk{};
+  if (statfs(place.c_str(), &disk) != 0) statfs(place.parent_path().c_str(), &disk);
+  const bool is_shared = disk.f_type == NFS_SUPER_MAGIC || disk.f_type == lustre_magic;
+  return (is_shared ? std::filesystem::temp_directory_path() : place) /
+         fmt::format("dlrt-cache-{}", getuid());
+}
+
+/// What is downloaded may be private, so other users get no access.
+void make_cache_directory(const Path& directory) {
+  if (std::filesystem::create_directories(directory))
+    std::filesystem::permissions(directory, std::filesystem::perms::owner_all);
+}
+
 }  // namespace
 
 uint64_t DiskCache::footprint(uint64_t bytes) {
@@ -55,13 +74,12 @@ uint64_t DiskCache::footprint(uint64_t bytes) {
 }
 
 DiskCache::DiskCache(const CacheOptions& options, uint64_t least_bytes)
-    : directory_(std::filesystem::absolute(options.directory.value_or(
-          fast_local_directory() / fmt::format("dlrt-cache-{}", getuid())))) {
+    : directory_(std::filesystem::absolute(options.directory.value_or(default_cache_directory()))) {
   require(options.bytes.value_or(INT64_MAX) >= static_cast<int64_t>(least_bytes),
           "cache_bytes is {}, but this dataset's shuffle needs at least {} ({}).",
           options.bytes.value_or(0), least_bytes, in_units(static_cast<double>(least_bytes)));
   try {
-    std::filesystem::create_directories(directory_);
+    make_cache_directory(directory_);
     with_ledger([&](uint64_t used, const auto& record) {
       const uint64_t half = (std::filesystem::space(directory_).available + used) / 2;
       limit_ = (options.bytes ? *options.bytes : std::max(half, least_bytes)) - disk_block;
@@ -129,6 +147,7 @@ std::optional<std::string> DiskCache::read(const std::string& name, uint64_t off
 
 void DiskCache::fetch(const std::string& name, const std::function<std::string()>& download,
                       const std::stop_token& stop) const {
+  make_cache_directory(directory_);  // It may have been deleted.
   const Path file = file_of(name);
   const auto byte = static_cast<off_t>(short_hash_of(std::as_bytes(std::span(name))) >> 8) + 1;
   const ByteLock lock(directory_ / ledger_name, byte, stop);

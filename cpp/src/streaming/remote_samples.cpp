@@ -25,8 +25,14 @@ constexpr uint64_t most_window_blocks = 1024;
 constexpr int64_t entries_a_page = 1024;
 constexpr size_t most_pages = 4096;
 
-bool has_hash(const std::string& content, const IndexEntry& entry) {
-  return short_hash_of(std::as_bytes(std::span(content))) == entry.hash;
+/// The cache may have evicted a piece since. To prefetch one that it still has costs little.
+constexpr std::chrono::seconds prefetches_kept{5};
+
+/// Returns whether `content` has the entry's hash, and cuts it down to the sample.
+bool verify_and_trim(std::string& content, const IndexEntry& entry) {
+  if (short_hash_of(std::as_bytes(std::span(content))) != entry.hash) return false;
+  content.erase(content.size() - entry.trail).erase(0, entry.lead);
+  return true;
 }
 
 }  // namespace
@@ -52,6 +58,7 @@ struct RemoteSamples::Process {
   std::unordered_map<int64_t, std::shared_ptr<Page>> pages;  ///< By their first samples, as are
   Prefetches recent;                                         ///< the pieces,
   Prefetches earlier;                                        ///< which are forgotten in two steps.
+  std::chrono::steady_clock::time_point recent_since;
   std::atomic<bool> has_warned = false;
   Downloader downloader;
 };
@@ -179,6 +186,14 @@ std::optional<RemoteSamples::Extent> RemoteSamples::find_extent(const Piece& pie
 void RemoteSamples::prefetch(std::span<const Sample> samples) const {
   Process& own = process();
   const std::scoped_lock lock(own.mutex);
+  if (const auto now = std::chrono::steady_clock::now();
+      now - own.recent_since > prefetches_kept && !own.has_warned) {
+    const auto is_done = [](const auto& each) {
+      return each.second.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    };
+    for (auto* prefetches : {&own.recent, &own.earlier}) std::erase_if(*prefetches, is_done);
+    own.recent_since = now;
+  }
   for (const Sample& sample : samples) {
     const Piece piece = piece_of(sample.index);
     if (own.prefetch_of(piece.first).valid()) continue;
@@ -218,7 +233,8 @@ std::optional<std::string> RemoteSamples::read_cached(int64_t index, bool may_do
   const auto extent = find_extent(piece, may_download);
   if (!cache_ || !entry || !extent || entry->offset < extent->offset) return std::nullopt;
   auto content = cache_->read(extent->name, entry->offset - extent->offset, entry->bytes);
-  if (content && ranges_[piece.range].step == 0 && !has_hash(*content, *entry)) return std::nullopt;
+  if (content && ranges_[piece.range].step == 0 && !verify_and_trim(*content, *entry))
+    return std::nullopt;
   return content;
 }
 
@@ -227,7 +243,7 @@ std::string RemoteSamples::download(int64_t index) const {
   const Range& range = ranges_[range_of(index)];
   const IndexEntry entry = find_entry(index, true).value_or(IndexEntry{});
   std::string content = process().downloader.read(range.object, entry.offset, entry.bytes);
-  if (range.step == 0 && !has_hash(content, entry)) {
+  if (range.step == 0 && !verify_and_trim(content, entry)) {
     fail("{} has changed since it was indexed, at byte {}. Upload it again, or run dlrt index.",
          range.object.url, entry.offset);
   }

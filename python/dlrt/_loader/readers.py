@@ -1,6 +1,7 @@
 """Making one batch of a dataset that has indices."""
 
 import contextlib
+import numbers
 import reprlib
 from typing import Any, NamedTuple
 
@@ -96,7 +97,7 @@ class IndexReader:
             dataset, indices = beneath_subsets(dataset, indices)
         read_many = self._config.batched and getattr(dataset, "__getitems__", None)
         if self._config.batched and isinstance(dataset, Source):
-            dataset._gather(list(map(int, indices)))
+            dataset._gather([int(each) for each in indices if isinstance(each, numbers.Integral)])
         try:
             with self._seeder:
                 if read_many:

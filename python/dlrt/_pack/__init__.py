@@ -43,7 +43,8 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        raise Refusal(str(error).replace('on_error="skip"', "--skip")) from None
+        text = str(error).replace('on_error="skip"', "--skip")
+        raise Refusal(text.replace("allow_empty=True", "--tokenizer to pack text")) from None
 
 
 def _index(args: argparse.Namespace) -> int:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from dlrt._pack.documents import documents_in, kind_of
 
 _CHARACTERS_A_BATCH = 4 << 20
+_OTHER_DATA = (".zst", ".zstd", ".lz4", ".zip", ".arrow", ".csv", ".tsv")
 
 
 def pack_tokens(
@@ -48,15 +49,20 @@ def pack_tokens(
     return f"{what} into {shards} shard(s){empty}", end
 
 
+def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """It follows links unless they form a loop, and passes over what is hidden."""
+    above = (*above, folder.resolve())
+    for each in (each for each in folder.iterdir() if not each.name.startswith(".")):
+        if not each.is_dir():
+            yield each
+        elif each.resolve() not in above:
+            yield from _files_under(each, above)
+
+
 def _files_of(source: Path) -> list[Path]:
     if source.is_file():
         return [source]
-    visible = (
-        e
-        for e in source.rglob("*")
-        if not any(p.startswith(".") for p in e.relative_to(source).parts)
-    )
-    files = sorted(each for each in visible if each.is_file())
+    files = sorted(_files_under(source))
     wanted = [each for each in files if kind_of(each)]
     # A dataset's folder has a README and a description beside its data.
     if any(
@@ -66,8 +72,14 @@ def _files_of(source: Path) -> list[Path]:
         wanted = [each for each in wanted if each.suffix.lower() not in (".md", ".json")]
     if not wanted:
         raise ValueError(f"{source} has no .txt, .jsonl or .parquet file.")
-    if others := sorted(set(files) - set(wanted)):
-        warnings.warn(f"{len(others)} file(s) are left out, such as {others[0]}.", stacklevel=1)
+    others = sorted(set(files) - set(wanted))
+    if data := next((each for each in others if each.suffix.lower() in _OTHER_DATA), None):
+        raise ValueError(f"cannot read {data}. Make it plain or gzipped JSONL, or move it away.")
+    if others:
+        kinds = ", ".join(sorted({each.suffix or each.name for each in others}))
+        warnings.warn(
+            f"{len(others)} file(s) are not documents, and are left out: {kinds}.", stacklevel=1
+        )
     return wanted
 
 

@@ -40,6 +40,10 @@ def test_documents_become_tokens_with_an_end_each(tmp_path, pack, kind):
     elif kind == "gzip":
         (folder / "a.json.gz").write_bytes(gzip.compress(LINES.encode()))
     elif kind == "text":
+        (tmp_path / "linked").mkdir()
+        for link, target in [(folder / "b", "../linked"), (tmp_path / "linked/loop", folder)]:
+            link.symlink_to(target)
+        folder /= "b"
         for number, text in enumerate(TEXTS):
             (folder / f"{number}.txt").write_text(text, "utf-8")
     else:
@@ -61,8 +65,17 @@ def test_a_bad_file_is_named_and_leaves_no_shard(tmp_path, pack, content, named)
     assert not list((tmp_path / "out").iterdir())
 
 
+def test_data_that_cannot_be_read_is_not_left_out(tmp_path, pack):
+    for name in ("a.txt", "b.jsonl.zst"):
+        (tmp_path / "in" / name).write_text("a")
+    status, _, said = pack()
+    assert status != 0 and "b.jsonl.zst" in said
+
+
 def test_positions_and_documents_start_again_after_each_end(tmp_path):
     np.save(tmp_path / "a.npy", np.array([5, 5, 9, 9, 5, 5, 5, 9, 5, 5, 5], "uint16"))
     _, _, positions, documents = dlrt.DataLoader(Tokens(tmp_path, 5, end_token=9), 2).peek()
     assert positions.tolist() == [[0, 1, 2, 0, 0], [0, 1, 2, 0, 1]]
     assert documents.tolist() == [[0, 0, 0, 1, 2], [0, 0, 0, 1, 1]]
+    with pytest.raises(ValueError, match="end_token"):
+        Tokens(tmp_path, 5, end_token=2**16)

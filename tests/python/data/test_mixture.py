@@ -58,6 +58,32 @@ def test_weights_change_at_a_resume_and_no_source_loses_its_place():
         dlrt.DataLoader(Mixture(sources()[1:], length=500), 1, True).load_state_dict(state)
 
 
+@pytest.mark.parametrize("length", [None, 5])
+def test_a_mixture_may_grow_or_shrink_in_the_middle_of_an_epoch(length):
+    first = dlrt.DataLoader(Mixture(sources()[:2], [1, 1]), 1, True, seed=0)
+    seen = values(itertools.islice(first, 20))
+    second = dlrt.DataLoader(Mixture(sources(), [1, 1, 1], length), 1, True)
+    second.load_state_dict(first.state_dict())
+    assert_each_goes_through_its_own_epochs(seen + [v for _ in range(40) for v in values(second)])
+
+
+def test_going_back_before_a_change_of_weights_goes_back_to_the_change():
+    first, second = (dlrt.DataLoader(Mixture(sources(), [w, 1, 1]), 1) for w in (1, 4))
+    values(itertools.islice(first, 20))
+    second.load_state_dict(first.state_dict())
+    after_change = values(itertools.islice(second, 9))
+    second.set_epoch(0)
+    assert values(second)[:9] == after_change
+
+
+def test_an_order_that_would_never_reach_some_samples_is_refused():
+    mixture = Mixture(sources(), [9, 1, 1])
+    with pytest.raises(ValueError, match="its own order"):
+        dlrt.DataLoader(mixture, sampler=torch.utils.data.RandomSampler(mixture))
+    with pytest.raises(ValueError, match="its own order"):
+        dlrt.DataLoader(torch.utils.data.Subset(mixture, range(9)))
+
+
 def test_native_sources_stay_native_and_others_give_the_same_batches():
     native, other = (
         dlrt.DataLoader(Mixture(sources(each), [1, 2, 3]), 5, True, seed=2, num_workers=2)

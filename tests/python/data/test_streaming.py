@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -18,7 +19,7 @@ import s3
 from dlrt.data import ImageShards, ImageTransform, Mixture, Shards, Tokens
 from helpers import ROOT, command, eventually
 from loading import numbered
-from pictures import classes_of_pictures
+from pictures import classes_of_pictures, encoded, picture
 
 LENGTH, SHARDS, EACH = 1000, 4, 512
 COUNT, BYTES = SHARDS * EACH, SHARDS * EACH * LENGTH * 4
@@ -224,6 +225,40 @@ def test_a_harmed_object_is_an_error_that_names_it(bucket, tmp_path, harm, is_op
         s3.put(url, content[:5000] if harm == "short" else content.replace(b"note 7", b"mote 7"))
     with pytest.raises(RuntimeError, match=r"/1\.tar"):
         list(dlrt.DataLoader(opened or Shards(bucket, cache_dir=tmp_path), 10))
+
+
+@pytest.mark.parametrize("order", [("cls", "jpg"), ("jpg", "cls")])
+def test_a_new_label_in_a_shard_of_the_same_size_is_an_error(bucket, tmp_path, order):
+    def put(label):
+        files = dict(cls=label, jpg=encoded(picture()))
+        s3.put(f"{bucket}/a.tar", tar_of({f"x.{kind}": files[kind] for kind in order}))
+
+    put(b"1")
+    np.save(embeddings := io.BytesIO(), np.zeros(3))
+    s3.put(f"{bucket}/embeddings.npy", embeddings.getvalue())
+    assert command("index", bucket)[0] == 0
+    assert ImageShards(bucket, cache_dir=tmp_path)[0][1] == 1
+    put(b"7")
+    with pytest.raises(RuntimeError, match=r"a\.tar has changed"):
+        ImageShards(bucket, cache_dir=tmp_path, on_error="skip")[0]
+
+
+def test_a_cache_is_private_and_is_made_again_if_it_is_deleted(bucket, tmp_path):
+    put_tokens(bucket, 1, 64)
+    loader = stream(bucket, cache := tmp_path / "cache")
+    shutil.rmtree(cache)
+    assert len(list(loader)) == 8 and held(cache) >= 56 * LENGTH * 4
+    assert cache.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_subclass_may_take_indices_of_any_kind(tmp_path):
+    class Sized(Tokens):
+        def __getitem__(self, place):
+            return super().__getitem__(place[0])[0][: place[1]]
+
+    (tmp_path / "a.bin").write_bytes(bytes(range(9)))
+    loader = dlrt.DataLoader(Sized(tmp_path, 4, "uint8"), batch_sampler=[[(1, 2), (0, 2)]])
+    assert [each.tolist() for each in loader] == [[[4, 5], [0, 1]]]
 
 
 def test_mistakes_are_named(bucket, tmp_path):

@@ -32,7 +32,7 @@ std::optional<std::string> default_mirror(const Path& directory) {
   const Path whole = weakly_canonical(absolute_directory(directory));
   const Path below = whole.lexically_relative(
       weakly_canonical(absolute_directory(variable(std::getenv, "DLRT_JOB_DIR").value_or("."))));
-  if (below == ".") return root;
+  if (below == ".") return *root;
   return Path(*root) / (*below.begin() == ".." ? whole.relative_path() : below);
 }
 
