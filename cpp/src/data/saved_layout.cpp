@@ -7,7 +7,7 @@
 namespace dlrt {
 namespace {
 
-using Part = data::Layout::Part;
+using SourcePart = data::Layout::Part;
 
 data::Layout layout_in(const Value* saved) {
   data::Layout layout;
@@ -20,7 +20,7 @@ data::Layout layout_in(const Value* saved) {
   return layout;
 }
 
-bool has_same_order(const Part& a, const Part& b) {
+bool has_same_order(const SourcePart& a, const SourcePart& b) {
   return a.size == b.size && a.block == b.block && a.window == b.window;
 }
 
@@ -31,7 +31,7 @@ Value save_layout(const data::Layout& layout, int64_t length, const Cursor& curs
   start.taken.resize(layout.parts.size());
   Value::List parts;
   for (size_t i = 0; i < layout.parts.size(); ++i) {
-    const Part& part = layout.parts[i];
+    const SourcePart& part = layout.parts[i];
     parts.emplace_back(Value::Dict{{"size", part.size},
                                    {"block", part.block},
                                    {"window", part.window},
@@ -80,7 +80,7 @@ std::shared_ptr<const MixtureStart> load_mixture_start(const Value* saved,
   was.mixture_start = std::make_shared<MixtureStart>(earlier);
   const auto saved_length = saved->at("length").as<int64_t>();
   if (saved_length == length &&
-      std::ranges::equal(before.parts, layout.parts, {}, &Part::weight, &Part::weight))
+      std::ranges::equal(before.parts, layout.parts, {}, &SourcePart::weight, &SourcePart::weight))
     return was.mixture_start;
   start.taken = taken_before(before.parts, saved_length, was);
   return std::make_shared<MixtureStart>(start);

@@ -1,6 +1,7 @@
 """The files meant by paths, folders, globs, and braces such as {000..127} and {a,b}."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
+_MOST_URLS = 500_000
 
 
 def expand(given: PathLike | Iterable[PathLike], in_folder: tuple[str, ...]) -> list[Path | str]:
@@ -15,7 +17,10 @@ def expand(given: PathLike | Iterable[PathLike], in_folder: tuple[str, ...]) -> 
     found: list[Path | str] = []
     for item in [given] if isinstance(given, str | os.PathLike) else given:
         if (text := os.fspath(item)).startswith("s3:/"):  # A Path keeps only one slash.
-            found += _without_braces(re.sub("^s3:/+", "s3://", text))
+            urls = _without_braces(re.sub("^s3:/+", "s3://", text))
+            found += itertools.islice(urls, _MOST_URLS)
+            if next(urls, None):
+                raise ValueError(f"{text} names more than {_MOST_URLS:,} objects. Check its range.")
             continue
         if "://" in text or text.startswith("pipe:"):
             raise ValueError(

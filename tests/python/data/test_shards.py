@@ -7,9 +7,9 @@ import tarfile
 import pytest
 
 import dlrt
-from dlrt._cli import _pack as pack
+from dlrt._sources.patterns import expand
 from dlrt.data import ImageFolder, ImageShards, ImageTransform
-from helpers import assert_same
+from helpers import assert_same, command
 from pictures import classes_of_pictures, encoded, picture, write
 
 JPEG = encoded(picture())
@@ -80,7 +80,9 @@ def test_patterns_name_shards_in_order(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"s-012\.tar"):
         ImageShards(tmp_path / "s-{008..99999999999}.tar")
     with pytest.raises(ValueError, match="not a local path"):
-        ImageShards("s3://bucket/s-{0..9}.tar")
+        ImageShards("gs://bucket/s-{0..9}.tar")
+    with pytest.raises(ValueError, match="Check its range"):
+        expand("s3://bucket/s-{0..99999999999}.tar", ())
 
 
 def test_one_shard_feeds_two_ranks(tmp_path):
@@ -150,27 +152,31 @@ def test_a_bad_image_is_named_inside_its_shard_and_no_labels_get_a_warning(tmp_p
         shards[1]
 
 
-def test_packed_shards_give_the_folders_very_batches(tmp_path, capsys):
+def test_packed_shards_give_the_folders_very_batches(tmp_path):
     folder = classes_of_pictures(tmp_path / "in")
     write(folder, {"b/large.jpg": encoded(picture(900, 900), "PNG"), "猫/x.jpg": JPEG})
-    assert pack(folder, tmp_path / "out", 1, False) == 0
-    assert "8 images of 3 classes into 2 shard" in capsys.readouterr().out
+    status, said, _ = command("pack", folder, tmp_path / "out", "--shard-mib", 1)
+    assert status == 0 and "8 images of 3 classes into 2 shard" in said
     sources = ImageShards(tmp_path / "out", CROPS), ImageFolder(folder, CROPS)
     assert_same(*(list(dlrt.DataLoader(source, 3, True, seed=0)) for source in sources))
     assert sources[0].classes == ["a", "b", "猫"]
 
 
-def test_packing_refuses_to_mix_and_leaves_no_half(tmp_path, capsys):
+def test_packing_refuses_to_mix_and_leaves_no_half(tmp_path):
     folder = classes_of_pictures(tmp_path / "in")
-    with pytest.raises(FileExistsError, match="not an empty folder"):
-        pack(folder, tmp_path, 1, False)
-    assert pack(folder, folder / "out", 1, False) == 2
-    assert pack(write(folder, {"a/x.tif": b""}), tmp_path / "out", 1, False) == 2
-    assert "--skip" in capsys.readouterr().err
+
+    def refusal(out):
+        status, _, said = command("pack", folder, out)
+        assert status != 0
+        return said
+
+    assert "not an empty folder" in refusal(tmp_path)
+    assert "is inside" in refusal(folder / "out")
+    write(folder, {"a/x.tif": b""})
+    assert "--skip" in refusal(tmp_path / "out")
     (folder / "a/x.tif").unlink()
     (folder / "b/z.jpg").symlink_to("gone")
-    with pytest.raises(FileNotFoundError, match=r"z\.jpg"):
-        pack(folder, tmp_path / "out", 1, False)
+    assert "z.jpg" in refusal(tmp_path / "out")
     assert not any((tmp_path / "out").iterdir())
 
 
