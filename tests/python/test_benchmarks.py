@@ -27,7 +27,7 @@ def test_the_loader_benchmark_reports_every_target():
 
 def test_the_streaming_benchmark_reports_every_target_and_cleans_up(bucket):
     output = bench("loader", "--stream", bucket, "--seconds", 0.001, "--rounds", 1)
-    assert len(re.findall(r" target [\d.]+x: (met|MISSED)|litdata is not", output)) == 4, output
+    assert len(re.findall(r" target [\d.]+x: (met|MISSED)| is not installed", output)) == 4, output
     assert "All of them" in output and not s3.keys(bucket)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import io
+import shutil
 import statistics
 import tempfile
 import time
@@ -86,7 +87,7 @@ def _bench_images(folder: Path, scratch: Path, url: str, cores: int, rounds: int
         "dlrt from S3": functools.partial(own, f"{url}/shards"),
         "dlrt on local shards": functools.partial(own, shards),
     }
-    if importlib.util.find_spec("webdataset"):
+    if importlib.util.find_spec("webdataset") and shutil.which("curl"):
         urls = [f"{url}/shards/{each.name}" for each in sorted(shards.glob("*.tar"))]
         makers["webdataset"] = lambda _: streaming_peers.webdataset_images(urls, cores)
     if importlib.util.find_spec("litdata"):

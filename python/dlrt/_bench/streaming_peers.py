@@ -28,10 +28,12 @@ def _decoder() -> Any:
 
 def webdataset_images(urls: list[str], workers: int) -> Iterable[Any]:
     """Through signed URLs, which its curl streams. A pipe from the AWS CLI would be slower."""
+    import botocore.config
     import botocore.session
     import webdataset
 
-    client = botocore.session.get_session().create_client("s3")
+    config = botocore.config.Config(signature_version="s3v4")
+    client = botocore.session.get_session().create_client("s3", config=config)
     places = (dict(zip(("Bucket", "Key"), split_url(url), strict=True)) for url in urls)
     signed = [client.generate_presigned_url("get_object", each) for each in places]
     samples = webdataset.WebDataset(signed, shardshuffle=100, empty_check=False).shuffle(1000)
