@@ -26,13 +26,13 @@ Path directory_for_url(const std::string& url, const Path& root) {
 }
 
 std::optional<std::string> default_mirror(const Path& directory) {
-  const auto root = variable(std::getenv, "DLRT_MIRROR");
+  auto root = variable(std::getenv, "DLRT_MIRROR");
   if (!root) return std::nullopt;
   using std::filesystem::weakly_canonical;
   const Path whole = weakly_canonical(absolute_directory(directory));
   const Path below = whole.lexically_relative(
       weakly_canonical(absolute_directory(variable(std::getenv, "DLRT_JOB_DIR").value_or("."))));
-  if (below == ".") return *root;
+  if (below == ".") return root;
   return Path(*root) / (*below.begin() == ".." ? whole.relative_path() : below);
 }
 
