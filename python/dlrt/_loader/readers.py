@@ -5,14 +5,13 @@ import numbers
 import reprlib
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from dlrt import _C
 from dlrt._loader.parts import own_generators
 from dlrt._loader.protocols import WorkerConfig
 from dlrt._loader.seeding import KeyedParts, Seeder
-from dlrt._sources import Source, Tensors
+from dlrt._sources import Source, as_source
 
 _MOST_SEEDED_AT_ONCE = 8
 COLLATE_KEY = 3
@@ -43,9 +42,7 @@ def native_source(config: WorkerConfig) -> _C.Source | None:
     dataset, _ = beneath_subsets(config.dataset, [])
     if not config.batched or config.collate_fn is not default_collate:
         return None
-    if type(dataset) is TensorDataset:
-        plain = (t.is_cpu and t.layout is torch.strided for t in dataset.tensors)
-        return Tensors(*dataset.tensors)._native if all(plain) else None
+    dataset = as_source(dataset)
     return dataset._native if isinstance(dataset, Source) and dataset._reads_natively() else None
 
 

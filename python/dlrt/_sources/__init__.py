@@ -93,6 +93,14 @@ class Tensors(Source):
         return _C.Tensors(list(self.tensors))
 
 
+def as_source(dataset: Any) -> Any:
+    """A `TensorDataset` that C++ can read becomes `Tensors`. Any other dataset stays as it is."""
+    is_plain = type(dataset) is torch.utils.data.TensorDataset and all(
+        each.is_cpu and each.layout is torch.strided for each in dataset.tensors
+    )
+    return Tensors(*dataset.tensors) if is_plain else dataset
+
+
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, np.ndarray):
         value = np.asarray(value, value.dtype.newbyteorder("="), order="C")

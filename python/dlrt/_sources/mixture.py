@@ -1,11 +1,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset
 
 from dlrt import _C
 from dlrt._checks import as_float, as_int
-from dlrt._sources import Source, Tensors
+from dlrt._sources import Source, as_source
 
 
 class Mixture(Source):
@@ -69,7 +69,7 @@ class Mixture(Source):
 
     def _reads_natively(self) -> bool:
         are_native = all(
-            isinstance(e, Source) and e._reads_natively() for e in map(_as_source, self._sources)
+            isinstance(e, Source) and e._reads_natively() for e in map(as_source, self._sources)
         )
         return are_native and super()._reads_natively() and self._native.has_alike_sources()
 
@@ -86,17 +86,10 @@ class Mixture(Source):
             each._native
             if isinstance(each, Source) and len(each) == each._native.size()
             else _C.PythonDataset(len(each))
-            for each in map(_as_source, self._sources)
+            for each in map(as_source, self._sources)
         ]
         return _C.Mixture(natives, list(self._weights), self._length)
 
 
 class PlannedIndex(int):
     """One that C++ has chosen for a loader."""
-
-
-def _as_source(dataset: Any) -> Any:
-    is_plain = type(dataset) is TensorDataset and all(
-        each.is_cpu and not each.is_sparse for each in dataset.tensors
-    )
-    return Tensors(*dataset.tensors) if is_plain else dataset
