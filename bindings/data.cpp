@@ -46,7 +46,7 @@ void bind_images(py::module_& module) {
           }));
   py::class_<data::ImageOptions>(module, "ImageOptions")
       .def(py::init<std::optional<ImageTransform>, bool, int64_t, std::vector<ImageTransform>,
-                    data::CacheOptions>());
+                    data::StreamOptions>());
 
   using data::Images;
   py::class_<Images, data::Source, std::shared_ptr<Images>>(module, "Images")
@@ -60,19 +60,26 @@ void bind_images(py::module_& module) {
       .def(opening<data::ImageFolder, std::filesystem::path, data::ImageOptions, bool>())
       .def("classes", [](const data::ImageFolder& self) { return as_bytes(self.classes()); });
   py::class_<data::ImageShards, Images, std::shared_ptr<data::ImageShards>>(module, "ImageShards")
-      .def(opening<data::ImageShards, Paths, data::ImageOptions>())
-      .def("locations", [](const data::ImageShards& self) { return as_bytes(self.locations()); });
+      .def(opening<data::ImageShards, Paths, data::ImageOptions>());
 }
 
 }  // namespace
 
 void bind_data(py::module_& module) {
-  py::class_<data::CacheOptions>(module, "CacheOptions")
-      .def(py::init<std::optional<std::filesystem::path>, std::optional<int64_t>>());
+  py::class_<data::StreamOptions>(module, "StreamOptions")
+      .def(py::init<std::optional<std::filesystem::path>, std::optional<int64_t>,
+                    std::optional<std::string>>());
   py::class_<data::TokenOptions>(module, "TokenOptions")
-      .def(py::init<std::optional<int64_t>, data::CacheOptions>());
+      .def(py::init<std::optional<int64_t>, data::StreamOptions>());
   py::class_<data::Source, std::shared_ptr<data::Source>>(module, "Source")
       .def("size", &data::Source::size)
+      .def("locations", [](const data::Source& self) { return as_bytes(self.locations()); })
+      .def("gather",
+           [](const data::Source& self, const std::vector<int64_t>& indices) {
+             std::vector<data::Sample> samples(indices.size());
+             for (size_t i = 0; i < indices.size(); ++i) samples[i].index = indices[i];
+             run([&] { self.gather(samples); });
+           })
       .def("has_own_order", [](const data::Source& self) { return !self.layout().parts.empty(); })
       .def("finish",
            [](const data::Source& self, Batch batch) {
@@ -89,8 +96,7 @@ void bind_data(py::module_& module) {
       .def("tensors", &data::Tensors::tensors);
   py::class_<data::Tokens, data::Source, std::shared_ptr<data::Tokens>>(module, "Tokens")
       .def(opening<data::Tokens, Paths, int64_t, std::optional<c10::ScalarType>,
-                   data::TokenOptions>())
-      .def("locations", [](const data::Tokens& self) { return as_bytes(self.locations()); });
+                   data::TokenOptions>());
   bind_images(module);
 }
 

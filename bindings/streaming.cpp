@@ -37,23 +37,17 @@ void bind_streaming(py::module_& module) {
   py::class_<PythonDataset, Source, std::shared_ptr<PythonDataset>>(module, "PythonDataset")
       .def(py::init<int64_t>());
   py::class_<Shards, Source, std::shared_ptr<Shards>>(module, "Shards")
-      .def(py::init([](const Paths& paths, const data::CacheOptions& cache) {
-        return run([&] { return std::make_shared<Shards>(paths, cache); });
+      .def(py::init([](const Paths& paths, const data::StreamOptions& options) {
+        return run([&] { return std::make_shared<Shards>(paths, options); });
       }))
-      .def("locations", [](const Shards& self) { return as_bytes(self.locations()); })
       .def("shard_of",
            [](const Shards& self, int64_t index) { return py::bytes(self.shard_of(index)); })
-      .def("members", [](const Shards& self, const std::vector<int64_t>& indices) {
-        std::vector<data::Sample> samples(indices.size());
-        for (size_t i = 0; i < indices.size(); ++i) samples[i].index = indices[i];
-        py::list all;
-        for (const auto& sample : run([&] { return self.members(samples); })) {
-          py::list members;
-          for (const auto& [name, bytes] : sample)
-            members.append(py::make_tuple(py::bytes(name), py::bytes(bytes)));
-          all.append(members);
-        }
-        return all;
+      .def("members", [](const Shards& self, int64_t index) {
+        const auto samples = run([&] { return self.members(std::array{data::Sample{index}}); });
+        py::list members;
+        for (const auto& [name, bytes] : samples[0])
+          members.append(py::make_tuple(py::bytes(name), py::bytes(bytes)));
+        return members;
       });
   py::class_<Mixture, Source, std::shared_ptr<Mixture>>(module, "Mixture")
       .def(py::init([](const std::vector<std::shared_ptr<Source>>& sources,
@@ -71,10 +65,10 @@ void bind_streaming(py::module_& module) {
            [](const BatchPlanner& self, const LoaderOptions& options, int64_t length) {
              return std::make_shared<Progress>(options, length, Progress::Stream{}, self.layout());
            })
-      .def("read_ahead", running(&BatchPlanner::read_ahead))
-      .def("indices", [](const BatchPlanner& self, const Cursor& at) {
+      .def("prepare", [](BatchPlanner& self, const Cursor& at) {
         std::vector<int64_t> indices;
-        for (const data::Sample& sample : self.samples(at)) indices.push_back(sample.index);
+        for (const data::Sample& sample : run([&] { return self.prepare(at); }))
+          indices.push_back(sample.index);
         return indices;
       });
 

@@ -12,8 +12,6 @@
 
 namespace dlrt::data {
 
-class RemoteSamples;
-
 /// From a picture of any size to a tensor of one size: a list of operations, and then
 /// normalization. Only the part of a JPEG that is used is decoded.
 ///
@@ -73,7 +71,7 @@ struct ImageOptions {
   /// Further transforms of the same decoded image, each with draws of its own. `transform` alone
   /// decides `exif_orientation`, and `reduced_decode` then does not apply.
   std::vector<ImageTransform> more_views;
-  CacheOptions cache;  ///< For shards on S3.
+  StreamOptions stream;  ///< For shards on S3.
 };
 
 /// Labelled JPEG, PNG, WebP and BMP images, whose format is detected from their content. A sample
@@ -125,6 +123,7 @@ class ImageFolder final : public Images {
   int64_t size() const override { return std::ssize(files_); }
   int64_t label(int64_t index) const override;
   std::string name(int64_t index) const override;  ///< The file's path.
+  std::vector<std::string> locations() const override { return {root_}; }
   /// The class names, in the order of their labels.
   const std::vector<std::string>& classes() const { return classes_; }
 
@@ -149,11 +148,7 @@ class ImageShards final : public Images {
   ~ImageShards() override;
 
   int64_t size() const override;
-  Layout layout() const override;
-  void prefetch(std::span<const Sample> samples) const override;
-  void wait_for(std::span<const Sample> samples) const override;
-  /// The files' paths or URLs.
-  std::vector<std::string> locations() const;
+  std::vector<std::string> locations() const override;
   int64_t label(int64_t index) const override;  ///< -1 if the shards have no labels.
   std::string name(int64_t index) const override;
 
@@ -168,7 +163,6 @@ class ImageShards final : public Images {
 
   std::vector<Shard> shards_;
   std::vector<int64_t> ends_;
-  std::unique_ptr<RemoteSamples> remote_;
 };
 
 }  // namespace dlrt::data

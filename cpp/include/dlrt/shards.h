@@ -17,21 +17,18 @@ class Shards : public Source {
     std::string bytes;  ///< Its content.
   };
 
-  /// `paths` are local files, or `s3://` URLs as for `Tokens`, which stream through `cache`.
-  explicit Shards(const std::vector<std::filesystem::path>& paths, const CacheOptions& cache = {});
+  /// `paths` are local files, or `s3://` URLs as for `Tokens`, which stream by `options`.
+  explicit Shards(const std::vector<std::filesystem::path>& paths,
+                  const StreamOptions& options = {});
   ~Shards() override;
 
   int64_t size() const final;
-  Layout layout() const final;
-  void prefetch(std::span<const Sample> samples) const final;
-  void wait_for(std::span<const Sample> samples) const final;
+  std::vector<std::string> locations() const final;
 
   /// The members of each of `samples`. Thread safe.
   std::vector<std::vector<Member>> members(std::span<const Sample> samples) const;
   /// The path or the URL of the shard that holds sample `index`.
   std::string shard_of(int64_t index) const;
-  /// The shards' paths or URLs.
-  std::vector<std::string> locations() const;
 
  private:
   struct Impl;

@@ -5,11 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace dlrt::data {
+
+class RemoteSamples;
 
 /// One tensor of a sample.
 struct Field {
@@ -23,12 +27,15 @@ struct Sample {
   uint64_t key = 0;   ///< The seed for any randomness: a function of (seed, epoch, position).
 };
 
-/// Where a source on S3 keeps what it has downloaded. A host's ranks and sources may share it.
-struct CacheOptions {
-  /// By default `dlrt-cache` on a Deep Learning AMI's instance store, or else in the user's cache.
-  std::optional<std::filesystem::path> directory;
+/// Options of a source on S3.
+struct StreamOptions {
+  /// Where downloads are kept. A host's ranks and sources may share it. By default it is on a Deep
+  /// Learning AMI's instance store, or else in the user's cache.
+  std::optional<std::filesystem::path> cache_dir;
   /// The most that the directory holds. By default, half of the disk's free space.
-  std::optional<int64_t> bytes;
+  std::optional<int64_t> cache_bytes;
+  /// The URL that was given to `dlrt index --out`. By default, the index is beside the shards.
+  std::optional<std::string> index;
 };
 
 /// What a loader needs to know of a source to put its samples in order.
@@ -39,9 +46,11 @@ struct Layout {
     int64_t block = 0;   ///< The samples that are downloaded together, or 0 for a local source.
     int64_t window = 0;  ///< The blocks whose samples are shuffled together: a power of two.
     double weight = 1;   ///< In a mixture.
+    uint64_t name = 0;   ///< In a mixture: a hash of its locations, or 0 if it has none.
   };
   std::vector<Part> parts;  ///< Empty for a local source that is no mixture.
   bool is_mixture = false;  ///< Whether the parts take turns.
+  bool is_small = false;    ///< Whether it is a stream that is best downloaded all at once.
 };
 
 /// A dataset that a DataLoader's threads read straight into batch buffers.
@@ -63,11 +72,23 @@ class Source {
   // The rest is for sources that stream or mix.
 
   /// Decides the order that a loader reads it in.
-  virtual Layout layout() const { return {}; }
+  virtual Layout layout() const;
+  /// The paths or URLs that it reads, if any.
+  virtual std::vector<std::string> locations() const { return {}; }
   /// Starts to download `samples`, which a loader will read soon.
-  virtual void prefetch(std::span<const Sample> /*samples*/) const {}
+  virtual void prefetch(std::span<const Sample> samples) const;
   /// Waits for those of `samples` that `prefetch` is downloading.
-  virtual void wait_for(std::span<const Sample> /*samples*/) const {}
+  virtual void wait_for(std::span<const Sample> samples) const;
+  /// Downloads `samples` side by side, for a caller that will now read them one by one.
+  void gather(std::span<const Sample> samples) const;
+
+ protected:
+  const RemoteSamples* remote() const { return remote_.get(); }  ///< Null for a local source.
+  void stream_from(std::shared_ptr<const RemoteSamples> remote) { remote_ = std::move(remote); }
+
+ private:
+  friend class Mixture;
+  std::shared_ptr<const RemoteSamples> remote_;
 };
 
 /// Sample `i` is row `i` of each tensor. Contiguous tensors are shared, not copied.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <string>
 
@@ -9,15 +8,13 @@
 
 namespace dlrt::data {
 
-class RemoteSamples;
-
 /// Options of `Tokens`.
 struct TokenOptions {
   /// The token that ends each document. With it, a sample has two more fields: each input's
   /// position in its document, and the number of its document. Both count from the start of the
   /// window.
   std::optional<int64_t> end_token;
-  CacheOptions cache;  ///< For files on S3.
+  StreamOptions stream;  ///< For files on S3.
 };
 
 /// Files of tokens, memory-mapped or streamed, cut into windows. A sample is `length` tokens and
@@ -35,11 +32,7 @@ class Tokens final : public Source {
   int64_t size() const override { return ends_.back(); }
   std::vector<Field> fields() const override;
   void read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const override;
-  Layout layout() const override;
-  void prefetch(std::span<const Sample> samples) const override;
-  void wait_for(std::span<const Sample> samples) const override;
-  /// The files' paths or URLs.
-  std::vector<std::string> locations() const;
+  std::vector<std::string> locations() const override;
 
  private:
   struct File;
@@ -47,7 +40,6 @@ class Tokens final : public Source {
   int64_t length_;
   std::optional<int64_t> end_token_;
   std::vector<File> files_;
-  std::unique_ptr<RemoteSamples> remote_;
   std::vector<int64_t> ends_;  ///< For each file, the windows up to its end.
 };
 

@@ -27,14 +27,26 @@ Cursor BatchPlanner::after(const Cursor& at) const {
 }
 
 std::vector<data::Sample> BatchPlanner::samples(const Cursor& at) const {
-  return batch_samples(layout_, length_, options_.shuffle, at, slice(at).value_or(Slice{}));
+  return batch_samples(layout_, length_, options_, at, slice(at).value_or(Slice{}));
 }
 
-void BatchPlanner::read_ahead(const Cursor& at) {
-  if (horizon_ == 0) return;
-  const std::vector<data::Sample> own = samples(at);
+std::vector<data::Sample> BatchPlanner::blocks_from(const Cursor& at) const {
+  const data::Layout::Part& part = layout_.parts[0];
+  const BlockOrder order(part, at.seed, at.epoch, options_.shuffle);
+  const int64_t window = options_.shuffle ? part.window : 1;
+  std::vector<data::Sample> blocks;
+  for (int64_t number = at.position / part.block / window * window; number * part.block < length_;
+       ++number)
+    blocks.push_back({order.block_at(number) * part.block});
+  return blocks;
+}
+
+std::vector<data::Sample> BatchPlanner::prepare(const Cursor& at) {
+  std::vector<data::Sample> own = samples(at);
+  if (horizon_ == 0) return own;
   {
     const std::scoped_lock lock(mutex_);
+    if (!std::exchange(has_begun_, true)) return own;
     const auto lead = [&] {
       return (announced_.epoch - at.epoch) * length_ + announced_.position - at.position;
     };
@@ -44,10 +56,17 @@ void BatchPlanner::read_ahead(const Cursor& at) {
     if (announced_.moved_to(at.epoch, at.position) != at || lead() < 0 || lead() > horizon_ + slack)
       announced_ = at;
     source_->prefetch(own);
-    for (; lead() <= horizon_; announced_ = after(announced_))
-      source_->prefetch(samples(announced_));
+    // Its blocks are small, but those that are announced together come in few requests.
+    if (layout_.is_small && options_.world_size == 1 && !whole_epoch_) {
+      source_->prefetch(blocks_from(at));
+      whole_epoch_ = at.epoch;
+    }
+    for (; lead() <= horizon_; announced_ = after(announced_)) {
+      if (announced_.epoch != whole_epoch_) source_->prefetch(samples(announced_));
+    }
   }
   source_->wait_for(own);
+  return own;
 }
 
 }  // namespace dlrt

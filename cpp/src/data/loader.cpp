@@ -1,7 +1,5 @@
 #include "dlrt/loader.h"
 
-#include <atomic>
-
 #include "data/batch_planner.h"
 #include "data/iteration.h"
 #include "data/prefetcher.h"
@@ -21,12 +19,7 @@ struct DataLoader::Impl final : BatchReader {
                    [this](const Cursor& at) { return planner.after(at); }, options.num_workers,
                    options.num_workers * options.prefetch_factor) {}
 
-  Batch make(const Cursor& at) {
-    if (has_made_a_batch) planner.read_ahead(at);
-    Batch batch = transfer.read(*source, planner.samples(at));
-    has_made_a_batch = true;
-    return batch;
-  }
+  Batch make(const Cursor& at) { return transfer.read(*source, planner.prepare(at)); }
 
   void seek(const Cursor& to) override { unread = to; }
   std::optional<Item> read() override {
@@ -51,7 +44,6 @@ struct DataLoader::Impl final : BatchReader {
   const LoaderOptions options;
   const int64_t length;
   BatchPlanner planner;
-  std::atomic<bool> has_made_a_batch = false;
 
   std::mutex mutex;  ///< Keeps the cursor still while a batch is being fetched.
   Progress progress;

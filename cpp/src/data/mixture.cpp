@@ -7,6 +7,8 @@
 #include <algorithm>
 
 #include "data/stream_order.h"
+#include "streaming/remote_samples.h"
+#include "support/hash.h"
 #include "support/report.h"
 
 namespace dlrt::data {
@@ -39,6 +41,7 @@ Mixture::Mixture(std::vector<std::shared_ptr<const Source>> sources,
               std::ranges::max(weights) > 0,
           "weights must be 0 or more, and not all 0, but are {}", weights);
   require(length >= 1, "length must be at least 1, not {}", length);
+  std::vector<const RemoteSamples*> streams;
   for (size_t i = 0; i < sources_.size(); ++i) {
     require(sources_[i] != nullptr && sources_[i]->size() > 0, "source {} of the mixture is empty",
             i);
@@ -46,7 +49,12 @@ Mixture::Mixture(std::vector<std::shared_ptr<const Source>> sources,
     require(!own.is_mixture, "a mixture cannot hold another. Give it the other's sources instead.");
     layout_.parts.push_back(own.parts.empty() ? Layout::Part{sources_[i]->size()} : own.parts[0]);
     layout_.parts.back().weight = weights[i];
+    if (const std::vector<std::string> places = sources_[i]->locations(); !places.empty())
+      layout_.parts.back().name = short_hash_of(fmt::format("{}", places));
+    if (weights[i] > 0 && sources_[i]->remote() != nullptr)
+      streams.push_back(sources_[i]->remote());
   }
+  RemoteSamples::require_room_for(streams);
 }
 
 bool Mixture::has_alike_sources() const {

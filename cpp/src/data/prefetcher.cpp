@@ -18,6 +18,8 @@ Prefetcher::~Prefetcher() {
 
 Batch Prefetcher::get(const Cursor& cursor) {
   if (thread_count_ == 0) return make_(cursor);
+  std::optional<Batch> first;
+  if (threads_.empty()) first = make_(cursor);  // With nothing to compete with it.
   std::unique_lock lock(mutex_);
   // Started only now, so that nothing is read before a restore has said where to begin.
   while (threads_.size() < thread_count_) {
@@ -32,6 +34,7 @@ Batch Prefetcher::get(const Cursor& cursor) {
   }
   const std::shared_ptr<Task> job = std::move(jobs_.front());
   jobs_.pop_front();
+  if (first) return *std::move(first);
   if (!job->started) {
     lock.unlock();
     return make_(cursor);  // Sooner than waiting for a thread to take it up.

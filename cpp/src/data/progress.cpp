@@ -25,6 +25,7 @@ Progress::Progress(const LoaderOptions& options, int64_t length, Stream stream, 
       own_salt_(sharded_ ? 0 : options.job_rank),
       stream_(std::move(stream)),
       layout_(std::move(layout)),
+      mixture_epoch_(EpochSize::of(length, options)),
       length_(length),
       cursor_{.seed = options.seed, .salt = own_salt_},
       version_(salted_version) {}
@@ -158,7 +159,8 @@ void Progress::set_epoch(int64_t epoch) {
   // The weights of before are not kept, so the sources go back only as far as their change.
   if (const auto start = cursor_.mixture_start; start && epoch <= start->epoch)
     cursor_.mixture_start = std::make_shared<MixtureStart>(MixtureStart{epoch, 0, start->taken});
-  epoch == cursor_.epoch&& cursor_.position == 0 ? move_to(epoch, 0) : jump_to(epoch, 0);
+  if (epoch == cursor_.epoch && cursor_.position == 0) return move_to(epoch, 0);
+  jump_to(epoch, 0);
 }
 
 void Progress::set_length(int64_t length) {
@@ -241,7 +243,8 @@ Value Progress::state_dict() const {
       {"length", length},  {"shuffle", shuffle_},     {"version", version_}};
   if (const ReadAhead::Pace pace = read_ahead_.pace(); pace.ahead > 0)
     state.emplace_back("ahead", Value::List{pace.ahead, pace.batches_a_step});
-  if (!layout_.parts.empty()) state.emplace_back("layout", save_layout(layout_, length_, at));
+  if (!layout_.parts.empty())
+    state.emplace_back("layout", save_layout(layout_, mixture_epoch_, at));
   lock.unlock();
   if (stream_.save)
     state.emplace_back("stream", stream_.save(at.position != 0 && at.position != length, back));
@@ -304,7 +307,7 @@ void Progress::load_state_dict(const Value& state) {
   version_ = version != nullptr ? version->as<int64_t>() : 1;
   cursor_.salt = version_ >= salted_version ? own_salt_ : 0;
   jump_to(state.at("epoch").as<int64_t>(), at_end && length_ > 0 ? length_ : position);
-  cursor_.mixture_start = load_mixture_start(state.find("layout"), layout_, length_,
+  cursor_.mixture_start = load_mixture_start(state.find("layout"), layout_, mixture_epoch_,
                                              cursor_.moved_to(cursor_.epoch, position), cursor_);
   if (const Value* ahead = state.find("ahead")) {
     const auto& numbers = ahead->as<Value::List>();

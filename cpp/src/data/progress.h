@@ -7,8 +7,8 @@
 #include <optional>
 #include <thread>
 
-#include "data/order.h"
 #include "data/read_ahead.h"
+#include "data/stream_order.h"
 #include "dlrt/loader.h"
 
 namespace dlrt {
@@ -86,6 +86,7 @@ class Progress final : public Stateful {
   const uint64_t own_salt_;
   const Stream stream_;
   const data::Layout layout_;
+  const EpochSize mixture_epoch_;
 
   mutable std::mutex mutex_;
   int64_t length_;

@@ -1,6 +1,7 @@
 #include "data/saved_layout.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "support/report.h"
 
@@ -15,7 +16,8 @@ data::Layout layout_in(const Value* saved) {
   layout.is_mixture = saved->at("is_mixture").as<bool>();
   for (const Value& part : saved->at("parts").as<Value::List>()) {
     layout.parts.push_back({part.at("size").as<int64_t>(), part.at("block").as<int64_t>(),
-                            part.at("window").as<int64_t>(), part.at("weight").as<double>()});
+                            part.at("window").as<int64_t>(), part.at("weight").as<double>(),
+                            std::bit_cast<uint64_t>(part.at("name").as<int64_t>())});
   }
   return layout;
 }
@@ -26,7 +28,7 @@ bool has_same_order(const SourcePart& a, const SourcePart& b) {
 
 }  // namespace
 
-Value save_layout(const data::Layout& layout, int64_t length, const Cursor& cursor) {
+Value save_layout(const data::Layout& layout, EpochSize epoch, const Cursor& cursor) {
   MixtureStart start = cursor.mixture_start ? *cursor.mixture_start : MixtureStart{};
   start.taken.resize(layout.parts.size());
   Value::List parts;
@@ -36,10 +38,12 @@ Value save_layout(const data::Layout& layout, int64_t length, const Cursor& curs
                                    {"block", part.block},
                                    {"window", part.window},
                                    {"weight", part.weight},
+                                   {"name", std::bit_cast<int64_t>(part.name)},
                                    {"taken", start.taken[i]}});
   }
   return Value::Dict{{"is_mixture", layout.is_mixture},
-                     {"length", length},
+                     {"length", epoch.length},
+                     {"unit", epoch.unit},
                      {"start_epoch", start.epoch},
                      {"start_position", start.position},
                      {"parts", std::move(parts)}};
@@ -50,7 +54,13 @@ std::optional<std::string> layout_mismatch(const Value* saved, const data::Layou
   const data::Layout before = layout_in(saved);
   if (before.is_mixture && layout.is_mixture) {
     // Its sources are inside their own epochs at any time.
-    const auto differs = std::ranges::mismatch(before.parts, layout.parts, has_same_order).in1;
+    // Other locations alone are no change, since a dataset may have been moved.
+    const auto is_same = [&](const SourcePart& was, const SourcePart& now) {
+      const bool is_elsewhere = was.name != now.name && was.name != 0 &&
+                                std::ranges::count(layout.parts, was.name, &SourcePart::name) > 0;
+      return has_same_order(was, now) && !is_elsewhere;
+    };
+    const auto differs = std::ranges::mismatch(before.parts, layout.parts, is_same).in1;
     if (differs == before.parts.end()) return std::nullopt;
     return fmt::format(
         "Source {} of the mixture, which had {} samples, has been removed, moved or changed. Keep "
@@ -58,16 +68,16 @@ std::optional<std::string> layout_mismatch(const Value* saved, const data::Layou
         "end.",
         differs - before.parts.begin(), differs->size);
   }
-  const bool is_same = before.is_mixture == layout.is_mixture &&
-                       std::ranges::equal(before.parts, layout.parts, has_same_order);
-  if (is_same || !is_inside_epoch) return std::nullopt;
+  const bool is_unchanged = before.is_mixture == layout.is_mixture &&
+                            std::ranges::equal(before.parts, layout.parts, has_same_order);
+  if (is_unchanged || !is_inside_epoch) return std::nullopt;
   return "It was saved in the middle of an epoch, whose order would now differ: the dataset has "
          "moved to or from S3, become or ceased to be a mixture, or changed. Use the same dataset, "
          "or leave the loader out of the restore.";
 }
 
 std::shared_ptr<const MixtureStart> load_mixture_start(const Value* saved,
-                                                       const data::Layout& layout, int64_t length,
+                                                       const data::Layout& layout, EpochSize epoch,
                                                        Cursor was, const Cursor& now) {
   const data::Layout before = layout_in(saved);
   if (!layout.is_mixture) return nullptr;
@@ -78,11 +88,11 @@ std::shared_ptr<const MixtureStart> load_mixture_start(const Value* saved,
   for (const Value& part : saved->at("parts").as<Value::List>())
     earlier.taken.push_back(part.at("taken").as<int64_t>());
   was.mixture_start = std::make_shared<MixtureStart>(earlier);
-  const auto saved_length = saved->at("length").as<int64_t>();
-  if (saved_length == length &&
+  const EpochSize saved_epoch{saved->at("length").as<int64_t>(), saved->at("unit").as<int64_t>()};
+  if (saved_epoch == epoch &&
       std::ranges::equal(before.parts, layout.parts, {}, &SourcePart::weight, &SourcePart::weight))
     return was.mixture_start;
-  start.taken = taken_before(before.parts, saved_length, was);
+  start.taken = taken_before(before.parts, saved_epoch, was);
   return std::make_shared<MixtureStart>(start);
 }
 

@@ -6,13 +6,13 @@
 // A stream's or a mixture's layout in a loader's state, and what may change of it at a resume.
 namespace dlrt {
 
-Value save_layout(const data::Layout& layout, int64_t length, const Cursor& cursor);
+Value save_layout(const data::Layout& layout, EpochSize epoch, const Cursor& cursor);
 /// Why a state whose layout is `saved`, or null, cannot go on with `layout`, if so.
 std::optional<std::string> layout_mismatch(const Value* saved, const data::Layout& layout,
                                            bool is_inside_epoch);
 /// `was` is where the state was saved, and `now` where the loader goes on.
 std::shared_ptr<const MixtureStart> load_mixture_start(const Value* saved,
-                                                       const data::Layout& layout, int64_t length,
+                                                       const data::Layout& layout, EpochSize epoch,
                                                        Cursor was, const Cursor& now);
 
 }  // namespace dlrt

@@ -64,6 +64,12 @@ std::vector<TokenHeader> remote_headers(const std::vector<RemoteShard>& shards) 
   return headers;
 }
 
+std::optional<uint64_t> indexed_hash(const RemoteShard& shard) {
+  const auto hash = "/tokens/hash"_json_pointer;
+  if (!shard.description.contains(hash)) return std::nullopt;
+  return shard.description[hash].get<uint64_t>();
+}
+
 void number_documents(const int64_t* tokens, int64_t length, int64_t end_token, int64_t* positions,
                       int64_t* documents) {
   for (int64_t i = 0, position = 0, document = 0; i < length; ++i) {
@@ -91,10 +97,10 @@ Tokens::Tokens(const std::vector<std::filesystem::path>& paths, int64_t length,
   require(c10::isIntegralType(dtype.value_or(c10::kLong), /*includeBool=*/false),
           "dtype must be an integer type, such as uint16");
   const bool is_remote = are_remote(paths);
-  const auto shards =
-      is_remote ? find_shards(paths, {"*.bin", "*.npy"}) : std::vector<RemoteShard>();
+  const auto shards = is_remote ? find_shards(paths, {"*.bin", "*.npy"}, options.stream.index)
+                                : std::vector<RemoteShard>();
   const auto headers = is_remote ? remote_headers(shards) : std::vector<TokenHeader>();
-  std::vector<RemoteSamples::Range> ranges;
+  std::vector<SampleRange> ranges;
   int64_t windows = 0;
   for (size_t i = 0; i < (is_remote ? shards.size() : paths.size()); ++i) {
     File& file = files_.emplace_back(File{is_remote ? shards[i].object.url : paths[i].string()});
@@ -118,14 +124,18 @@ Tokens::Tokens(const std::vector<std::filesystem::path>& paths, int64_t length,
     require(end >= 0 && (item == sizeof(end) || end >> (8 * item) == 0),
             "end_token is {}, which the tokens of {} cannot be. Check its dtype and tokenizer.",
             end, file.location);
-    if (is_remote)
-      ranges.push_back(
-          {shards[i].object, count, {}, header.bytes, length * item, (length + 1) * item});
+    if (!is_remote) continue;
+    ranges.push_back({.object = shards[i].object,
+                      .count = count,
+                      .offset = header.bytes,
+                      .step = length * item,
+                      .bytes = (length + 1) * item,
+                      .header_hash = indexed_hash(shards[i])});
   }
   require(windows > 0,
           "no file has more than {} tokens, which is what one sample needs. Pass a smaller length.",
           length);
-  if (is_remote) remote_ = std::make_unique<RemoteSamples>(std::move(ranges), options.cache);
+  if (is_remote) stream_from(std::make_shared<RemoteSamples>(std::move(ranges), options.stream));
 }
 
 Tokens::~Tokens() = default;
@@ -136,11 +146,11 @@ std::vector<Field> Tokens::fields() const {
 
 void Tokens::read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const {
   const std::vector<std::string> downloaded =
-      remote_ ? remote_->read(samples) : std::vector<std::string>();
+      remote() ? remote()->read(samples) : std::vector<std::string>();
   const auto locate = [&](size_t i) -> std::pair<const std::byte*, c10::ScalarType> {
     const auto index = std::ranges::upper_bound(ends_, samples[i].index) - ends_.begin();
     const File& file = files_[index];
-    if (remote_) return {reinterpret_cast<const std::byte*>(downloaded[i].data()), file.dtype};
+    if (remote()) return {reinterpret_cast<const std::byte*>(downloaded[i].data()), file.dtype};
     const int64_t window = samples[i].index - (index == 0 ? 0 : ends_[index - 1]);
     return {file.mapping.get() + file.offset + window * length_ * c10::elementSize(file.dtype),
             file.dtype};
@@ -160,18 +170,6 @@ void Tokens::read(std::span<const Sample> samples, std::span<std::byte* const> b
       widen(dtype, tokens + shift * c10::elementSize(dtype), length_, row(shift));
     if (end_token_) number_documents(row(0), length_, *end_token_, row(2), row(3));
   }
-}
-
-Layout Tokens::layout() const {
-  return remote_ ? remote_->layout() : Layout{};
-}
-
-void Tokens::prefetch(std::span<const Sample> samples) const {
-  if (remote_) remote_->prefetch(samples);
-}
-
-void Tokens::wait_for(std::span<const Sample> samples) const {
-  if (remote_) remote_->wait_for(samples);
 }
 
 std::vector<std::string> Tokens::locations() const {

@@ -25,7 +25,10 @@ nlohmann::json describe_tokens(const InputFile& file) {
   }
   if (!header.dtype || !header.count) return nlohmann::json::object();
   header.completed(file.size(), std::nullopt);
-  return {{"offset", header.bytes}, {"dtype", numpy_code(*header.dtype)}, {"count", *header.count}};
+  return {{"offset", header.bytes},
+          {"dtype", numpy_code(*header.dtype)},
+          {"count", *header.count},
+          {"hash", short_hash_of(start.substr(0, header.bytes))}};
 }
 
 }  // namespace
@@ -40,8 +43,8 @@ nlohmann::json IndexWriter::add_table(const InputFile& shard,
         std::min<uint64_t>(margin, shard.size() - entry.offset - entry.bytes));
     content.resize(entry.bytes + lead + trail);
     shard.read(entry.offset - lead, content);
-    tables_.push_back({entry.offset - lead, content.size(), entry.label,
-                       short_hash_of(std::as_bytes(std::span(content))), lead, trail});
+    tables_.push_back(
+        {entry.offset - lead, content.size(), entry.label, short_hash_of(content), lead, trail});
   }
   return {{"offset", offset}, {"count", entries.size()}};
 }

@@ -28,15 +28,14 @@ struct Shards::Impl {
   std::vector<std::string> paths;
   std::vector<int64_t> ends;
   std::vector<ShardEntry> entries;
-  std::unique_ptr<RemoteSamples> remote;
 };
 
-Shards::Shards(const std::vector<std::filesystem::path>& paths, const CacheOptions& cache)
+Shards::Shards(const std::vector<std::filesystem::path>& paths, const StreamOptions& options)
     : impl_(std::make_unique<Impl>()) {
   require(!paths.empty(), "Shards needs at least one file");
   if (are_remote(paths)) {
-    impl_->remote = std::make_unique<RemoteSamples>(
-        RemoteSamples::tar_ranges(find_shards(paths, {"*.tar"}), "samples"), cache);
+    stream_from(std::make_shared<RemoteSamples>(find_shards(paths, {"*.tar"}, options.index),
+                                                "samples", options));
   } else {
     for (const std::filesystem::path& given : paths) {
       const std::string& path = impl_->paths.emplace_back(std::filesystem::absolute(given));
@@ -55,36 +54,24 @@ Shards::Shards(const std::vector<std::filesystem::path>& paths, const CacheOptio
 Shards::~Shards() = default;
 
 int64_t Shards::size() const {
-  return impl_->remote ? impl_->remote->size() : std::ssize(impl_->entries);
-}
-
-Layout Shards::layout() const {
-  return impl_->remote ? impl_->remote->layout() : Layout{};
-}
-
-void Shards::prefetch(std::span<const Sample> samples) const {
-  if (impl_->remote) impl_->remote->prefetch(samples);
-}
-
-void Shards::wait_for(std::span<const Sample> samples) const {
-  if (impl_->remote) impl_->remote->wait_for(samples);
+  return remote() ? remote()->size() : std::ssize(impl_->entries);
 }
 
 std::vector<std::string> Shards::locations() const {
-  return impl_->remote ? impl_->remote->urls() : impl_->paths;
+  return remote() ? remote()->urls() : impl_->paths;
 }
 
 std::string Shards::shard_of(int64_t index) const {
-  return impl_->remote ? impl_->remote->url_of(index) : impl_->paths[impl_->local_shard(index)];
+  return remote() ? remote()->url_of(index) : impl_->paths[impl_->local_shard(index)];
 }
 
 std::vector<std::vector<Shards::Member>> Shards::members(std::span<const Sample> samples) const {
   std::vector<std::string> excerpts;
-  if (impl_->remote) excerpts = impl_->remote->read(samples);
+  if (remote()) excerpts = remote()->read(samples);
   std::vector<std::vector<Member>> all(samples.size());
   for (size_t i = 0; i < samples.size(); ++i) {
     const std::string excerpt =
-        impl_->remote ? std::move(excerpts[i]) : impl_->read_local(samples[i].index);
+        remote() ? std::move(excerpts[i]) : impl_->read_local(samples[i].index);
     for_each_member(excerpt, [&](TarMember member) {
       if (is_sample_member(member.name))
         all[i].push_back({std::move(member.name), excerpt.substr(member.offset, member.bytes)});

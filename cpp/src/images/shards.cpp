@@ -25,9 +25,8 @@ ImageShards::ImageShards(const std::vector<std::filesystem::path>& paths,
   require(!paths.empty(), "ImageShards needs at least one file");
   std::string unlabelled;
   if (are_remote(paths)) {
-    const std::vector<RemoteShard> found = find_shards(paths, {"*.tar"});
-    remote_ =
-        std::make_unique<RemoteSamples>(RemoteSamples::tar_ranges(found, "images"), options.cache);
+    const std::vector<RemoteShard> found = find_shards(paths, {"*.tar"}, options.stream.index);
+    stream_from(std::make_shared<RemoteSamples>(found, "images", options.stream));
     for (const RemoteShard& shard : found) {
       const nlohmann::json& table = shard.description["images"];
       LeftOut{table.at("unreadable"), table.at("unlisted")}.report(shard.object.url,
@@ -85,38 +84,26 @@ std::pair<const ImageShards::Shard&, size_t> ImageShards::locate(int64_t index) 
 }
 
 int64_t ImageShards::size() const {
-  return remote_ ? remote_->size() : ends_.back();
-}
-
-Layout ImageShards::layout() const {
-  return remote_ ? remote_->layout() : Layout{};
-}
-
-void ImageShards::prefetch(std::span<const Sample> samples) const {
-  if (remote_) remote_->prefetch(samples);
-}
-
-void ImageShards::wait_for(std::span<const Sample> samples) const {
-  if (remote_) remote_->wait_for(samples);
+  return remote() ? remote()->size() : ends_.back();
 }
 
 std::vector<std::string> ImageShards::locations() const {
-  if (remote_) return remote_->urls();
+  if (remote()) return remote()->urls();
   std::vector<std::string> all(shards_.size());
   std::ranges::transform(shards_, all.begin(), &Shard::path);
   return all;
 }
 
 int64_t ImageShards::label(int64_t index) const {
-  if (remote_) return remote_->entry(index).label;
+  if (remote()) return remote()->entry(index).label;
   const auto [shard, entry] = locate(index);
   return shard.entries.at(entry).label;
 }
 
 std::string ImageShards::name(int64_t index) const {
-  if (remote_)
-    return fmt::format("the image near byte {} in {}", remote_->entry(index).offset,
-                       remote_->url_of(index));
+  if (remote())
+    return fmt::format("the image near byte {} in {}", remote()->entry(index).offset,
+                       remote()->url_of(index));
   const auto [shard, entry] = locate(index);
   const uint64_t offset = shard.entries.at(entry).offset;
   // Names are wanted only for messages, so the index keeps none.
@@ -132,14 +119,14 @@ std::string ImageShards::name(int64_t index) const {
 
 std::vector<std::string> ImageShards::load_all(std::span<const Sample> samples) const {
   try {
-    return remote_ ? remote_->read(samples) : std::vector<std::string>();
+    return remote() ? remote()->read(samples) : std::vector<std::string>();
   } catch (const Error& error) {
     throw Unavailable(error.what());
   }
 }
 
 void ImageShards::load(int64_t index, std::string& file) const {
-  if (remote_) {
+  if (remote()) {
     file = std::move(load_all(std::array{Sample{index}}).at(0));
     return;
   }

@@ -27,12 +27,26 @@ bool matches_glob(const std::string& pattern, const std::string& name) {
 /// Lists each folder and reads each index once.
 class ShardFinder {
  public:
+  explicit ShardFinder(std::optional<std::string> index) : given_index_(std::move(index)) {
+    if (!given_index_) return;
+    list(folder_of(*given_index_), /*is_deep=*/false);
+    if (!objects_.contains(*given_index_))
+      fail("there is no index at {0}. Make it with: dlrt index FOLDER --out {0}", *given_index_);
+  }
+
   /// Adds the shards that `patterns` match in `base`, and returns whether there were any.
   bool add(const std::string& base, const std::vector<std::string>& patterns) {
     const bool is_deep = patterns[0].find('/') != std::string::npos;
     const auto is_wanted = [&](const std::string& url) {
       return std::ranges::any_of(
           patterns, [&](const auto& each) { return matches_glob(each, url.substr(base.size())); });
+    };
+    const auto require_indexed_shards = [&](const std::string& folder) {
+      for (const auto& [name, description] : index_of(folder).description.items()) {
+        if (is_wanted(folder + name) && !objects_.contains(folder + name))
+          fail("{}{} is missing. Upload it again, or run `dlrt index {}` to go on without it.",
+               folder, name, folder);
+      }
     };
     const size_t before = found.size();
     list(base, is_deep);
@@ -47,13 +61,10 @@ class ShardFinder {
         if (is_wanted(each->first)) take(each->second);
       } else if (folder == base ||
                  (is_deep && matches_glob(folder_of(patterns[0]), folder.substr(base.size())))) {
-        for (const auto& [name, description] : index_of(folder).description.items()) {
-          if (is_wanted(folder + name) && !objects_.contains(folder + name))
-            fail("{}{} is missing. Upload it again, or run `dlrt index {}` to go on without it.",
-                 folder, name, folder);
-        }
+        require_indexed_shards(folder);
       }
     }
+    if (given_index_ && found.size() > before) require_indexed_shards(base);
     return found.size() > before;
   }
 
@@ -72,7 +83,7 @@ class ShardFinder {
   /// As a shard whose description is that of all.
   const RemoteShard& index_of(const std::string& folder) {
     const auto [known, is_new] = indexes_.try_emplace(folder);
-    const auto object = objects_.find(folder + dataset_index_name);
+    const auto object = objects_.find(given_index_.value_or(folder + dataset_index_name));
     if (!is_new || object == objects_.end()) return known->second;
     RemoteShard& index = known->second;
     index.index = object->second;
@@ -112,6 +123,7 @@ class ShardFinder {
     }
   }
 
+  const std::optional<std::string> given_index_;
   const S3Objects s3_;
   std::set<std::pair<std::string, bool>> listed_;
   std::map<std::string, S3Object> objects_;
@@ -128,8 +140,11 @@ bool are_remote(const std::vector<std::filesystem::path>& paths) {
 }
 
 std::vector<RemoteShard> find_shards(const std::vector<std::filesystem::path>& urls,
-                                     const std::vector<std::string>& in_folder) {
-  ShardFinder finder;
+                                     const std::vector<std::string>& in_folder,
+                                     const std::optional<std::string>& index) {
+  require(!index || index->starts_with("s3://"), "index must be like s3://bucket/name, not {}",
+          index.value_or(""));
+  ShardFinder finder(index);
   for (const std::string url : urls) {
     const std::string bare = url.substr(0, url.find_last_not_of('/') + 1);
     const auto add_glob = [&](const std::string& base) {

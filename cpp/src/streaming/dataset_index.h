@@ -33,7 +33,9 @@ bool are_remote(const std::vector<std::filesystem::path>& paths);
 
 /// The shards that each URL stands for: an object, a glob, or a folder's files that match one of
 /// `in_folder`. It fails for one that the index has, and that is missing or has another size.
+/// `index` is the URL of an index to use in place of each folder's own.
 std::vector<RemoteShard> find_shards(const std::vector<std::filesystem::path>& urls,
-                                     const std::vector<std::string>& in_folder);
+                                     const std::vector<std::string>& in_folder,
+                                     const std::optional<std::string>& index);
 
 }  // namespace dlrt::data

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "dlrt/source.h"
+#include "support/memory.h"
 
 namespace dlrt::data {
 
@@ -14,26 +15,39 @@ namespace dlrt::data {
 /// killed at any moment. Nothing is synced, so it starts empty after a reboot.
 class DiskCache {
  public:
-  /// Refuses a limit below `least_bytes`.
-  DiskCache(const CacheOptions& options, uint64_t least_bytes);
+  /// Some bytes of an object.
+  struct Extent {
+    uint64_t version = 0;  ///< A hash of the object's URL and ETag.
+    uint64_t offset = 0;
+    uint64_t bytes = 0;
+  };
+  using Download = std::function<std::string(uint64_t offset, uint64_t bytes)>;
 
-  /// `name` is a hash of what the piece holds. Nothing if it is not there.
-  std::optional<std::string> read(const std::string& name, uint64_t offset, uint64_t bytes) const;
-  /// Calls `download` unless the piece is there, or another process brings it meanwhile.
-  void fetch(const std::string& name, const std::function<std::string()>& download,
+  /// Refuses a limit below `least_bytes`.
+  DiskCache(const StreamOptions& options, uint64_t least_bytes);
+
+  /// Null if it is not there. Its space on the disk is not freed while it is mapped.
+  Pages map(const Extent& piece) const;
+  /// Downloads those of one object's `pieces` that are not there, and that no other process brings
+  /// meanwhile. Neighbours come in one request.
+  void fetch(std::vector<Extent> pieces, const Download& download,
              const std::stop_token& stop) const;
+
+  const std::filesystem::path& directory() const { return directory_; }
+  uint64_t limit() const { return limit_; }
 
   /// What a file of that size counts as.
   static uint64_t footprint(uint64_t bytes);
 
  private:
+  class Ledger;
+
   /// Deletes the oldest until at most `most` bytes are left, and returns how many are.
   uint64_t evict(uint64_t most) const;
-  /// Calls `change` with the bytes in use, under the directory's lock.
-  void with_ledger(
-      const std::function<void(uint64_t used, const std::function<void(uint64_t)>& record)>& change)
-      const;
-  std::filesystem::path file_of(const std::string& name) const;
+  /// Takes the directory's lock, and returns the bytes in use.
+  uint64_t enter(Ledger& ledger) const;
+  void store(const Extent& piece, std::string_view content) const;
+  std::string file_of(const Extent& piece) const;
 
   std::filesystem::path directory_;
   uint64_t limit_ = 0;

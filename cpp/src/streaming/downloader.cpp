@@ -8,7 +8,7 @@
 namespace dlrt::data {
 namespace {
 
-constexpr size_t most_downloads = 32;
+constexpr size_t most_downloads = 64;
 constexpr std::chrono::milliseconds first_retry{50};
 constexpr std::chrono::milliseconds slowest_retry{5000};
 constexpr std::chrono::minutes between_complaints{5};

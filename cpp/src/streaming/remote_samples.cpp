@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <unordered_map>
+#include <unordered_set>
 
-#include "streaming/downloader.h"
+#include "streaming/mapped_pieces.h"
 #include "support/hash.h"
 #include "support/report.h"
 
@@ -22,69 +22,57 @@ constexpr uint64_t blocks_wanted = 2048;
 constexpr uint64_t least_windows = 32;
 constexpr uint64_t most_window_blocks = 1024;
 
-constexpr int64_t entries_a_page = 1024;
-constexpr size_t most_pages = 4096;
+/// Neighbouring blocks that are announced together come in requests of up to this size.
+constexpr uint64_t request_bytes = 4 << 20;
+/// A hard link may lead anywhere in its archive, so a piece is cut off at so many mean blocks.
+constexpr uint64_t largest_piece = 16;
 
 /// The cache may have evicted a piece since. To prefetch one that it still has costs little.
 constexpr std::chrono::seconds prefetches_kept{5};
 
 /// Returns whether `content` has the entry's hash, and cuts it down to the sample.
 bool verify_and_trim(std::string& content, const IndexEntry& entry) {
-  if (short_hash_of(std::as_bytes(std::span(content))) != entry.hash) return false;
+  if (short_hash_of(content) != entry.hash) return false;
   content.erase(content.size() - entry.trail).erase(0, entry.lead);
   return true;
 }
 
 }  // namespace
 
-/// What a fork cannot take over.
+/// What a fork cannot take over. Pieces are known by their first samples.
 struct RemoteSamples::Process {
-  struct Page {
-    std::mutex mutex;  ///< Held while it is downloaded.
-    std::atomic<bool> is_there = false;
-    std::string entries;
-  };
   using Prefetches = std::unordered_map<int64_t, std::shared_future<void>>;
 
-  std::shared_future<void> prefetch_of(int64_t first) {
+  explicit Process(const RemoteSamples& samples) : table(samples.ranges_, samples.find_again_) {}
+
+  const std::shared_future<void>* prefetch_of(int64_t first) const {
     for (const Prefetches* each : {&recent, &earlier}) {
-      if (const auto found = each->find(first); found != each->end()) return found->second;
+      if (const auto found = each->find(first); found != each->end()) return &found->second;
     }
-    return {};
+    return nullptr;
   }
 
   const pid_t owner = getpid();
+  SampleTable table;
+  MappedPieces mapped;
   std::mutex mutex;
-  std::unordered_map<int64_t, std::shared_ptr<Page>> pages;  ///< By their first samples, as are
-  Prefetches recent;                                         ///< the pieces,
-  Prefetches earlier;                                        ///< which are forgotten in two steps.
+  Prefetches recent;  ///< They are forgotten in two steps.
+  Prefetches earlier;
   std::chrono::steady_clock::time_point recent_since;
+  std::unordered_set<int64_t> brought;  ///< By a read, which does that only once for a piece.
+  std::unordered_map<int64_t, std::string> gathered;
+  bool has_read = false;
   std::atomic<bool> has_warned = false;
   Downloader downloader;
 };
 
-std::vector<RemoteSamples::Range> RemoteSamples::tar_ranges(const std::vector<RemoteShard>& shards,
-                                                            const char* kind) {
-  std::vector<Range> ranges;
-  for (const RemoteShard& shard : shards) {
-    const std::string& url = shard.object.url;
-    if (!shard.description.contains(kind))
-      fail("{} is not indexed yet. Run this once: dlrt index {}", url,
-           url.substr(0, url.rfind('/')));
-    const nlohmann::json& table = shard.description[kind];
-    if (table.contains("problem"))
-      fail("cannot read {}: {}", url, table["problem"].get<std::string>());
-    ranges.push_back({shard.object, table.at("count"), shard.index,
-                      shard.tables_offset + table.at("offset").get<uint64_t>()});
-  }
-  return ranges;
-}
-
-RemoteSamples::RemoteSamples(std::vector<Range> ranges, const CacheOptions& cache)
+RemoteSamples::RemoteSamples(std::vector<SampleRange> ranges, const StreamOptions& options)
     : ranges_(std::move(ranges)), starts_{0} {
   uint64_t bytes = 0;
-  for (const Range& range : ranges_) {
+  for (const SampleRange& range : ranges_) {
     starts_.push_back(part_.size += range.count);
+    const std::string version = fmt::format("{} {}", range.object.url, range.object.etag);
+    versions_.push_back(short_hash_of(version));
     if (range.count > 0) bytes += range.step > 0 ? range.step * range.count : range.object.bytes;
   }
   if (part_.size == 0) return;
@@ -95,27 +83,56 @@ RemoteSamples::RemoteSamples(std::vector<Range> ranges, const CacheOptions& cach
                                                2, most_window_blocks);
   part_.block = static_cast<int64_t>(block);
   part_.window = static_cast<int64_t>(window);
-  const uint64_t footprint =
-      DiskCache::footprint(block * mean + ranges_[0].bytes - ranges_[0].step);
-  largest_piece_ = 16 * footprint;
+  block_bytes_ = DiskCache::footprint(block * mean + ranges_[0].bytes - ranges_[0].step);
   // The window that is being read, the next, and room to evict in batches.
-  cache_.emplace(cache, (2 * window + window / 2 + 1) * footprint);
+  least_bytes_ = (2 * window + window / 2 + 1) * block_bytes_;
+  const uint64_t limit = cache_.emplace(options, least_bytes_).limit();
+  fits_cache_ = (part_.size / block + ranges_.size()) * block_bytes_ <= limit / 2;
+  is_small_ = fits_cache_ && bytes < blocks_wanted * most_block_bytes;
+}
+
+RemoteSamples::RemoteSamples(const std::vector<RemoteShard>& shards, const char* kind,
+                             const StreamOptions& options)
+    : RemoteSamples(tar_ranges(shards, kind), options) {
+  find_again_ = [this, kind, index = options.index] {
+    const std::vector<std::string> all = urls();
+    return tar_ranges(find_shards({all.begin(), all.end()}, {"*.tar"}, index), kind);
+  };
 }
 
 RemoteSamples::~RemoteSamples() {
   if (Process* own = process_; own != nullptr && own->owner == getpid()) delete own;
 }
 
+void RemoteSamples::require_room_for(const std::vector<const RemoteSamples*>& streams) {
+  std::map<Path, std::pair<uint64_t, uint64_t>> caches;
+  for (const RemoteSamples* each : streams) {
+    if (!each->cache_) continue;
+    auto& [least, limit] =
+        caches.try_emplace(each->cache_->directory(), 0, UINT64_MAX).first->second;
+    least += each->least_bytes_;
+    limit = std::min(limit, each->cache_->limit());
+  }
+  for (const auto& [directory, sizes] : caches) {
+    const auto [least, limit] = sizes;
+    require(
+        least <= limit,
+        "the mixture's sources share the cache in {}, and need at least {} bytes ({}) together, "
+        "but it is limited to {}. Give each of them that cache_bytes, or a cache_dir of its own.",
+        directory.string(), least, in_units(static_cast<double>(least)), limit);
+  }
+}
+
 RemoteSamples::Process& RemoteSamples::process() const {
   Process* known = process_;
   if (known != nullptr && known->owner == getpid()) return *known;
-  auto own = std::make_unique<Process>();
+  auto own = std::make_unique<Process>(*this);
   return process_.compare_exchange_strong(known, own.get()) ? *own.release() : *known;
 }
 
 std::vector<std::string> RemoteSamples::urls() const {
   std::vector<std::string> all(ranges_.size());
-  std::ranges::transform(ranges_, all.begin(), [](const Range& range) { return range.object.url; });
+  std::ranges::transform(ranges_, all.begin(), [](const auto& range) { return range.object.url; });
   return all;
 }
 
@@ -131,56 +148,44 @@ RemoteSamples::Piece RemoteSamples::piece_of(int64_t index) const {
           std::min(block + part_.block, starts_[range + 1])};
 }
 
-std::optional<IndexEntry> RemoteSamples::find_entry(int64_t index, bool may_download) const {
-  const size_t number = range_of(index);
-  const Range& range = ranges_[number];
-  const int64_t place = index - starts_[number];
-  if (range.step > 0) return IndexEntry{range.offset + place * range.step, range.bytes};
-
-  Process& own = process();
-  const int64_t first = place / entries_a_page * entries_a_page;
-  std::unique_lock lock(own.mutex);
-  if (own.pages.size() > most_pages) own.pages.clear();
-  std::shared_ptr<Process::Page>& slot = own.pages[starts_[number] + first];
-  if (!slot) slot = std::make_shared<Process::Page>();
-  const std::shared_ptr<Process::Page> page = slot;
-  lock.unlock();
-  if (!page->is_there) {
-    if (!may_download) return std::nullopt;
-    const std::scoped_lock downloading(page->mutex);
-    if (!page->is_there) {
-      page->entries =
-          own.downloader.read(range.index, range.offset + first * sizeof(IndexEntry),
-                              std::min(entries_a_page, range.count - first) * sizeof(IndexEntry));
-    }
-    page->is_there = true;
-  }
-  IndexEntry entry;
-  std::memcpy(&entry, &page->entries[(place - first) * sizeof(entry)], sizeof(entry));
-  if (entry.offset > range.object.bytes || entry.bytes > range.object.bytes - entry.offset)
-    fail("{} is damaged. Make it again with dlrt index.", range.index.url);
-  return entry;
-}
-
 IndexEntry RemoteSamples::entry(int64_t index) const {
-  const auto found = std::make_shared<std::optional<IndexEntry>>(find_entry(index, false));
-  if (!*found)
-    Downloader::wait(
-        process().downloader.start([=, this] { *found = find_entry(index, true); }, true));
+  Process& own = process();
+  const size_t range = range_of(index);
+  const int64_t sample = index - starts_[range];
+  const auto found =
+      std::make_shared<std::optional<IndexEntry>>(own.table.find(range, sample, nullptr));
+  const auto download = [=, &own] { *found = own.table.find(range, sample, &own.downloader); };
+  if (!*found) Downloader::wait(own.downloader.start(download, /*is_urgent=*/true));
   return found->value_or(IndexEntry{});
 }
 
-std::optional<RemoteSamples::Extent> RemoteSamples::find_extent(const Piece& piece,
-                                                                bool may_download) const {
-  const auto first = find_entry(piece.first, may_download);
-  const auto last = find_entry(piece.end - 1, may_download);
+std::optional<DiskCache::Extent> RemoteSamples::find_extent(Process& own, const Piece& piece,
+                                                            bool may_download) const {
+  Downloader* downloader = may_download ? &own.downloader : nullptr;
+  const auto first = own.table.find(piece.range, piece.first - starts_[piece.range], downloader);
+  const auto last = own.table.find(piece.range, piece.end - 1 - starts_[piece.range], downloader);
   if (!first || !last) return std::nullopt;
-  // A hard link may lead anywhere in its archive. Samples outside the extent are read alone.
   const uint64_t end = std::max(last->offset + last->bytes, first->offset);
-  const uint64_t bytes = std::min(end - first->offset, largest_piece_);
-  const S3Object& object = ranges_[piece.range].object;
-  return Extent{first->offset, bytes,
-                hash_of(fmt::format("{} {} {} {}", object.url, object.etag, first->offset, bytes))};
+  return DiskCache::Extent{versions_[piece.range], first->offset,
+                           std::min(end - first->offset, largest_piece * block_bytes_)};
+}
+
+void RemoteSamples::fetch(Process& own, const std::vector<Piece>& pieces) const {
+  const auto download = [&](uint64_t offset, uint64_t bytes) {
+    return own.downloader.read(ranges_[pieces[0].range].object, offset, bytes);
+  };
+  try {
+    std::vector<DiskCache::Extent> extents(pieces.size());
+    for (size_t i = 0; i < pieces.size(); ++i)
+      extents[i] = find_extent(own, pieces[i], true).value_or(DiskCache::Extent{});
+    if (cache_) cache_->fetch(std::move(extents), download, own.downloader.stop_token());
+  } catch (const std::system_error& error) {
+    if (!own.downloader.stop_token().stop_requested() && !own.has_warned.exchange(true))
+      warn("cannot write to the cache, so samples are read one by one, which is slow: {}",
+           error.what());
+  } catch (const Error&) {
+    return;
+  }
 }
 
 void RemoteSamples::prefetch(std::span<const Sample> samples) const {
@@ -194,55 +199,72 @@ void RemoteSamples::prefetch(std::span<const Sample> samples) const {
     for (auto* prefetches : {&own.recent, &own.earlier}) std::erase_if(*prefetches, is_done);
     own.recent_since = now;
   }
+  if (!is_small_ && std::ssize(own.recent) > 4 * part_.window)
+    own.earlier = std::exchange(own.recent, {});
+
+  // They keep the order in which they are needed.
+  std::vector<std::vector<Piece>> requests;
+  std::map<std::pair<size_t, int64_t>, size_t> request_of;
+  const auto blocks = static_cast<int64_t>(std::max<uint64_t>(request_bytes / block_bytes_, 1));
   for (const Sample& sample : samples) {
     const Piece piece = piece_of(sample.index);
-    if (own.prefetch_of(piece.first).valid()) continue;
-    if (std::ssize(own.recent) > 4 * part_.window) own.earlier = std::exchange(own.recent, {});
-    const auto fetch = [this, &own, piece] {
-      try {
-        const Extent extent = find_extent(piece, true).value_or(Extent{});
-        const auto whole = [&] {
-          return own.downloader.read(ranges_[piece.range].object, extent.offset, extent.bytes);
-        };
-        if (cache_) cache_->fetch(extent.name, whole, own.downloader.stop_token());
-      } catch (const std::system_error& error) {
-        if (!own.downloader.stop_token().stop_requested() && !own.has_warned.exchange(true))
-          warn("cannot write to the cache, so samples are read one by one, which is slow: {}",
-               error.what());
-      } catch (const Error&) {
-        return;  // It comes again when a sample is read.
-      }
-    };
-    own.recent[piece.first] = own.downloader.start(fetch, /*is_urgent=*/false);
+    if (own.prefetch_of(piece.first) != nullptr) continue;
+    const auto [known, is_new] = request_of.try_emplace(
+        {piece.range, piece.first / part_.block / (is_small_ ? blocks : 1)}, requests.size());
+    std::vector<Piece>& pieces = is_new ? requests.emplace_back() : requests[known->second];
+    if (std::ranges::count(pieces, piece.first, &Piece::first) == 0) pieces.push_back(piece);
+  }
+  for (const std::vector<Piece>& pieces : requests) {
+    const auto started = own.downloader.start([this, &own, pieces] { fetch(own, pieces); },
+                                              /*is_urgent=*/false);
+    for (const Piece& piece : pieces) own.recent[piece.first] = started;
   }
 }
 
 void RemoteSamples::wait_for(std::span<const Sample> samples) const {
   Process& own = process();
-  for (const Sample& sample : samples) {
-    std::unique_lock lock(own.mutex);
-    const std::shared_future<void> prefetch = own.prefetch_of(piece_of(sample.index).first);
-    lock.unlock();
-    if (prefetch.valid()) Downloader::wait(prefetch);
+  std::vector<std::shared_future<void>> prefetches;
+  {
+    const std::scoped_lock lock(own.mutex);
+    for (const Sample& sample : samples) {
+      if (const auto* found = own.prefetch_of(piece_of(sample.index).first))
+        prefetches.push_back(*found);
+    }
   }
+  for (const auto& each : prefetches) Downloader::wait(each);
 }
 
-std::optional<std::string> RemoteSamples::read_cached(int64_t index, bool may_download) const {
+std::optional<std::string> RemoteSamples::read_cached(Process& own, int64_t index,
+                                                      bool may_download) const {
   const Piece piece = piece_of(index);
-  const auto entry = find_entry(index, may_download);
-  const auto extent = find_extent(piece, may_download);
-  if (!cache_ || !entry || !extent || entry->offset < extent->offset) return std::nullopt;
-  auto content = cache_->read(extent->name, entry->offset - extent->offset, entry->bytes);
-  if (content && ranges_[piece.range].step == 0 && !verify_and_trim(*content, *entry))
+  const auto entry = own.table.find(piece.range, index - starts_[piece.range],
+                                    may_download ? &own.downloader : nullptr);
+  if (!entry) return std::nullopt;
+  std::shared_ptr<const MappedPiece> mapped = own.mapped.take(piece.first);
+  if (!mapped) {
+    const auto extent = find_extent(own, piece, may_download);
+    if (!cache_ || !extent) return std::nullopt;
+    mapped = std::make_shared<MappedPiece>(MappedPiece{*extent, cache_->map(*extent)});
+    if (!mapped->pages) return std::nullopt;
+    own.mapped.keep(piece.first, mapped, piece.end - piece.first - 1);
+  }
+  const uint64_t offset = entry->offset - mapped->extent.offset;
+  if (offset > mapped->extent.bytes || entry->bytes > mapped->extent.bytes - offset)
     return std::nullopt;
+  std::string content(reinterpret_cast<const char*>(mapped->pages.get()) + offset, entry->bytes);
+  if (ranges_[piece.range].step == 0 && !verify_and_trim(content, *entry)) return std::nullopt;
   return content;
 }
 
-std::string RemoteSamples::download(int64_t index) const {
-  if (auto content = read_cached(index, true)) return *std::move(content);
-  const Range& range = ranges_[range_of(index)];
-  const IndexEntry entry = find_entry(index, true).value_or(IndexEntry{});
-  std::string content = process().downloader.read(range.object, entry.offset, entry.bytes);
+std::string RemoteSamples::download(Process& own, int64_t index, bool with_block) const {
+  const Piece piece = piece_of(index);
+  if (with_block) fetch(own, {piece});
+  if (auto content = read_cached(own, index, true)) return *std::move(content);
+  const SampleRange& range = ranges_[piece.range];
+  const IndexEntry entry =
+      own.table.find(piece.range, index - starts_[piece.range], &own.downloader)
+          .value_or(IndexEntry{});
+  std::string content = own.downloader.read(range.object, entry.offset, entry.bytes);
   if (range.step == 0 && !verify_and_trim(content, entry)) {
     fail("{} has changed since it was indexed, at byte {}. Upload it again, or run dlrt index.",
          range.object.url, entry.offset);
@@ -250,18 +272,42 @@ std::string RemoteSamples::download(int64_t index) const {
   return content;
 }
 
+void RemoteSamples::gather(std::span<const Sample> samples) const {
+  std::vector<std::string> contents = read(samples);
+  Process& own = process();
+  const std::scoped_lock lock(own.mutex);
+  own.gathered.clear();
+  for (size_t i = 0; i < samples.size(); ++i)
+    own.gathered[samples[i].index] = std::move(contents[i]);
+}
+
 std::vector<std::string> RemoteSamples::read(std::span<const Sample> samples) const {
+  Process& own = process();
+  own.mapped.drop_old();
+  std::unique_lock lock(own.mutex);
+  if (auto found = own.gathered.extract(samples.size() == 1 ? samples[0].index : -1)) {
+    std::vector<std::string> one(1);
+    one[0] = std::move(found.mapped());
+    return one;
+  }
+  // The first batch is quicker without its blocks.
+  const bool brings_blocks = std::exchange(own.has_read, true) && fits_cache_;
+  lock.unlock();
+
   // Shared, since an error or Ctrl-C leaves downloads behind.
   const auto contents = std::make_shared<std::vector<std::string>>(samples.size());
   std::vector<std::shared_future<void>> downloads;
   for (size_t i = 0; i < samples.size(); ++i) {
     const int64_t index = samples[i].index;
-    if (auto content = read_cached(index, false)) {
+    if (auto content = read_cached(own, index, false)) {
       (*contents)[i] = *std::move(content);
-    } else {
-      downloads.push_back(
-          process().downloader.start([=, this] { (*contents)[i] = download(index); }, true));
+      continue;
     }
+    const std::scoped_lock noting(own.mutex);
+    const bool with_block = brings_blocks && own.brought.insert(piece_of(index).first).second;
+    downloads.push_back(
+        own.downloader.start([=, this, &own] { (*contents)[i] = download(own, index, with_block); },
+                             /*is_urgent=*/true));
   }
   for (const auto& each : downloads) Downloader::wait(each);
   return std::move(*contents);

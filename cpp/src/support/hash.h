@@ -17,6 +17,9 @@ inline std::string hash_of(std::string_view text) {
 
 /// XXH3-64.
 uint64_t short_hash_of(std::span<const std::byte> bytes);
+inline uint64_t short_hash_of(std::string_view text) {
+  return short_hash_of(std::as_bytes(std::span(text)));
+}
 
 /// 128 random bits in hexadecimal, from no generator that training uses.
 std::string random_token();

@@ -9,21 +9,23 @@ import io
 import json
 import os
 import select
-import selectors
 import socket
 import struct
+import sys
 import threading
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from _dlrt_tools.s3.bucket import Bucket
 from _dlrt_tools.s3.errors import S3Error
 
 _CONTROL = 3
 _LENGTH = struct.Struct("<Q")
+_LOOK_SECONDS = 0.1
 _PARTING_SECONDS = 1
 """How long transfers get to abort their multipart uploads once the trainer is gone."""
 
@@ -128,64 +130,72 @@ def _is_running(process: int) -> bool:
         return False
 
 
+class _Call(NamedTuple):
+    line: socket.socket
+    cancelled: threading.Event
+    answered: futures.Future[None]
+
+
 class _Server:
     def __init__(self) -> None:
         self._buckets: dict[str, Bucket] = {}
         self._warnings: list[str] = []
-        self._calls: dict[threading.Thread, threading.Event] = {}
+        self._threads = futures.ThreadPoolExecutor(sys.maxsize)  # No call waits for another.
 
     def _answer(self, line: socket.socket, cancelled: threading.Event) -> None:
-        def watch() -> None:
-            hangups = select.poll()
-            with contextlib.suppress(OSError, ValueError):
-                hangups.register(line, select.POLLRDHUP)
-                hangups.poll()
-            cancelled.set()
-
         with line, contextlib.suppress(OSError, struct.error):  # The caller has hung up.
-            head, *blobs = _receive(line)
-            threading.Thread(target=watch, daemon=True).start()
-            request, reply = json.loads(head), dict[str, Any]()
-            name = request["bucket"]
-            bucket = self._buckets.setdefault(name, Bucket(name, self._warnings.append))
-            answer: Blobs = []
             try:
-                reply["result"], answer = _perform(bucket, request, blobs, line, cancelled)
-            except S3Error as error:
-                reply = {"error": str(error), "is_lasting": error.is_lasting}
-            except Exception as error:
-                reply = {"error": f"{type(error).__name__}: {error}", "is_lasting": False}
-            reply["warnings"] = self._warnings[:]
-            del self._warnings[: len(reply["warnings"])]
-            text = json.dumps(reply, ensure_ascii=False).encode(errors="replace")
-            _send_reply(line, [text, *answer])
-            line.shutdown(socket.SHUT_RDWR)  # Closing would not wake `watch`.
+                _send_reply(line, self._reply(line, cancelled))
+            finally:
+                line.shutdown(socket.SHUT_RDWR)  # `serve` has a copy, which it then closes.
+
+    def _reply(self, line: socket.socket, cancelled: threading.Event) -> Blobs:
+        head, *blobs = _receive(line)
+        request, reply = json.loads(head), dict[str, Any]()
+        name = request["bucket"]
+        bucket = self._buckets.setdefault(name, Bucket(name, self._warnings.append))
+        answer: Blobs = []
+        try:
+            reply["result"], answer = _perform(bucket, request, blobs, line, cancelled)
+        except S3Error as error:
+            reply = {"error": str(error), "is_lasting": error.is_lasting}
+        except Exception as error:
+            reply = {"error": f"{type(error).__name__}: {error}", "is_lasting": False}
+        reply["warnings"] = self._warnings[:]
+        del self._warnings[: len(reply["warnings"])]
+        return [json.dumps(reply, ensure_ascii=False).encode(errors="replace"), *answer]
+
+    def _start(self, descriptor: int) -> _Call:
+        line, cancelled = socket.socket(fileno=descriptor), threading.Event()
+        line.set_inheritable(False)
+        return _Call(line, cancelled, self._threads.submit(self._answer, line.dup(), cancelled))
 
     def serve(self, trainer: int) -> None:
-        control = socket.socket(fileno=_CONTROL)
+        control, events = socket.socket(fileno=_CONTROL), select.epoll()
         control.set_inheritable(False)
-        with selectors.DefaultSelector() as selector:
-            selector.register(control, selectors.EVENT_READ)
+        events.register(control, select.EPOLLIN)
+        calls: dict[int, _Call] = {}
+        unanswered: set[futures.Future[None]] = set()
+        is_open, next_look = True, 0.0
+        while is_open:
+            for descriptor, _ in events.poll(_LOOK_SECONDS):
+                if ended := calls.pop(descriptor, None):
+                    ended.cancelled.set()
+                    events.unregister(descriptor)
+                    ended.line.close()
+                elif handed := socket.recv_fds(control, 1, 1)[1]:
+                    call = calls[handed[0]] = self._start(handed[0])
+                    events.register(call.line, select.EPOLLRDHUP)
+                    unanswered.add(call.answered)
+                    call.answered.add_done_callback(unanswered.discard)
+                else:
+                    is_open = False
             # The trainer's forked workers may hold its end of the socket open after its death.
-            while _is_running(trainer):
-                if not selector.select(0.1):
-                    continue
-                _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
-                if not descriptors:
-                    break
-                line, cancelled = socket.socket(fileno=descriptors[0]), threading.Event()
-                line.set_inheritable(False)
-                thread = threading.Thread(target=self._answer, args=(line, cancelled), daemon=True)
-                self._calls = {
-                    each: event for each, event in self._calls.items() if each.is_alive()
-                }
-                self._calls[thread] = cancelled
-                thread.start()
-        deadline = time.monotonic() + _PARTING_SECONDS
-        for cancelled in self._calls.values():
-            cancelled.set()
-        for thread in self._calls:
-            thread.join(max(deadline - time.monotonic(), 0))
+            if is_open and time.monotonic() >= next_look:
+                is_open, next_look = _is_running(trainer), time.monotonic() + _LOOK_SECONDS
+        for call in calls.values():
+            call.cancelled.set()
+        futures.wait(unanswered.copy(), _PARTING_SECONDS)
 
 
 def main(trainer: int) -> None:

@@ -75,18 +75,23 @@ def _compare(title: str, makers: dict[str, Maker], rounds: int, targets: dict[st
 
 
 def _bench_images(folder: Path, scratch: Path, url: str, cores: int, rounds: int) -> None:
-    def own(place: str | Path, cache: Path) -> dlrt.DataLoader:
+    def own(place: str | Path, workers: int, cache: Path) -> dlrt.DataLoader:
         images = ImageShards(place, ImageTransform.train(224), cache_dir=cache)
-        return dlrt.DataLoader(images, BATCH, True, num_workers=cores)
+        return dlrt.DataLoader(images, BATCH, True, num_workers=workers)
 
     (shards := scratch / "shards").mkdir()
     pack_images(folder, shards, _SHARD_BYTES, False)
     index_folder(shards)
     upload_folder(shards, f"{url}/shards")
-    makers: dict[str, Maker] = {
-        "dlrt from S3": functools.partial(own, f"{url}/shards"),
-        "dlrt on local shards": functools.partial(own, shards),
+    places: dict[str, str | Path] = {
+        "dlrt from S3": f"{url}/shards",
+        "dlrt on local shards": shards,
     }
+
+    def both(workers: int) -> dict[str, Maker]:
+        return {name: functools.partial(own, place, workers) for name, place in places.items()}
+
+    makers = both(cores)
     if importlib.util.find_spec("webdataset") and shutil.which("curl"):
         urls = [f"{url}/shards/{each.name}" for each in sorted(shards.glob("*.tar"))]
         makers["webdataset"] = lambda _: streaming_peers.webdataset_images(urls, cores)
@@ -96,7 +101,11 @@ def _bench_images(folder: Path, scratch: Path, url: str, cores: int, rounds: int
         upload_folder(scratch / "lit-images", place := f"{url}/lit-images")
         makers["litdata"] = functools.partial(streaming_peers.litdata_images, place, cores)
     targets = {"dlrt on local": 0.9, "webdataset": 2, "litdata": 2}
-    _compare("Images, cropped and flipped", makers, rounds, targets)
+    _compare("Images, decoded on every core", makers, rounds, targets)
+    if cores > 1:
+        # The loop's own thread decodes too when it has to wait.
+        half = both(cores // 2 - 1)
+        _compare("Images, decoded on half of the cores", half, rounds, {"dlrt on local": 0.9})
 
 
 def _upload_tokens(tokens: np.ndarray, shards: int, folder: Path, url: str) -> None:

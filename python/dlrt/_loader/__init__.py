@@ -22,7 +22,7 @@ from dlrt._loader.readers import beneath_subsets, native_source
 from dlrt._loader.sharding import place
 from dlrt._loader.streams import Streams
 from dlrt._sources import Source
-from dlrt._sources.mixture import Mixture
+from dlrt._sources.mixture import NEEDS_OWN_ORDER, Mixture, holds_mixture
 from dlrt._state.adapter import Native
 
 
@@ -160,12 +160,8 @@ class DataLoader(Native):
         config = WorkerConfig(dataset, batched, self.collate_fn, worker_init_fn, options)
         source = native_source(config)
         whole, _ = beneath_subsets(dataset, [])
-        if isinstance(whole, Mixture) and (whole is not dataset or order is not None):
-            raise ValueError(
-                "a Mixture chooses its own order. Under a sampler or in a Subset, its sources "
-                "would never get past its first epoch. Pass it to dlrt.DataLoader itself, with "
-                "shuffle=True, and take a Subset of each source."
-            )
+        if holds_mixture(dataset) and (order is not None or not isinstance(dataset, Mixture)):
+            raise ValueError(NEEDS_OWN_ORDER)
         self._source = whole if isinstance(whole, Source) else None
         self._has_views = bool(source is not None and self._source and self._source._has_views())
         self._mix = mix

@@ -5,11 +5,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from dlrt._loader.plans import nested_samplers
 from dlrt._loader.sharding import shards_itself
 from dlrt._loader.worker import shield_worker
+from dlrt._sources import Source
 
 
 def is_prepared(loader: object) -> bool:
@@ -79,6 +87,27 @@ def _replaying(loader: Any) -> dict[str, Any]:
     )
 
 
+def _plain_order(batches: Any, length: int) -> dict[str, Any] | None:
+    """The same batches in the loader's own order, if they are only of each sample once."""
+    share: dict[str, Any] = dict(world_size=1)
+    if type(batches).__name__ == "BatchSamplerShard" and not batches.split_batches:  # Accelerate's.
+        share = dict(rank=batches.process_index, world_size=batches.num_processes)
+        batches = batches.batch_sampler
+    if type(batches) is not BatchSampler:
+        return None
+    sampler = batches.sampler
+    if type(sampler) is DistributedSampler and len(sampler.dataset) == length:  # type: ignore[arg-type]
+        shuffle, share = sampler.shuffle, dict(rank=sampler.rank, world_size=sampler.num_replicas)
+    elif isinstance(sampler, RandomSampler | SequentialSampler) and len(sampler) == length:
+        shuffle = isinstance(sampler, RandomSampler)
+        is_library = type(sampler).__module__.partition(".")[0] in ("torch", "accelerate")
+        if not is_library or getattr(sampler, "replacement", False):
+            return None
+    else:
+        return None
+    return share | dict(batch_size=batches.batch_size, drop_last=batches.drop_last, shuffle=shuffle)
+
+
 def arguments_for(loader: Any) -> dict[str, Any]:
     """The result does no sharding of its own, since `loader` does what is wanted."""
     if is_prepared(loader) and not dispatches(loader):
@@ -96,6 +125,9 @@ def arguments_for(loader: Any) -> dict[str, Any]:
     if isinstance(loader.dataset, IterableDataset):
         order = dict(batch_size=loader.batch_size, drop_last=loader.drop_last)
         return arguments | order | dict(seed=torch.initial_seed(), world_size=1)
+    has_own_order = isinstance(loader.dataset, Source) and loader.dataset._has_own_order()
+    if has_own_order and (plain := _plain_order(loader.batch_sampler, len(loader.dataset))):
+        return arguments | plain
     if loader.batch_sampler is None:
         arguments |= dict(sampler=loader.sampler, batch_size=None)
     else:

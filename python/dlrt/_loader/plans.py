@@ -73,19 +73,13 @@ class SourceOrder(OwnOrder):
     def __init__(self, config: WorkerConfig) -> None:
         super().__init__(config)
         self._planner = _C.BatchPlanner(self.dataset._native, self._options)
-        self._has_given_a_batch = False
 
     def progress(self) -> _C.Progress:
         return self._planner.progress(self._options, len(self.dataset))
 
-    def commit(self, step: Step) -> None:
-        self._has_given_a_batch = True
-
     def _tasks(self, cursor: _C.Cursor) -> Iterator[tuple[int, None, Task]]:
         while found := self._options.slice_at(cursor.position, len(self.dataset)):
-            if self._has_given_a_batch:
-                self._planner.read_ahead(cursor)
-            indices = self._planner.indices(cursor)
+            indices = self._planner.prepare(cursor)
             if isinstance(self.dataset, Mixture):
                 indices = list(map(PlannedIndex, indices))
             begin, _, position = found

@@ -11,7 +11,7 @@ from dlrt import _C
 from dlrt._loader.parts import own_generators
 from dlrt._loader.protocols import WorkerConfig
 from dlrt._loader.seeding import KeyedParts, Seeder
-from dlrt._sources import Source, as_source
+from dlrt._sources import Source, as_source, batch_reader
 
 _MOST_SEEDED_AT_ONCE = 8
 COLLATE_KEY = 3
@@ -92,7 +92,7 @@ class IndexReader:
         dataset, indices = self._config.dataset, task.indices
         if self._config.batched:
             dataset, indices = beneath_subsets(dataset, indices)
-        read_many = self._config.batched and getattr(dataset, "__getitems__", None)
+        read_many = self._config.batched and batch_reader(dataset)
         if self._config.batched and isinstance(dataset, Source):
             dataset._gather([int(each) for each in indices if isinstance(each, numbers.Integral)])
         try:

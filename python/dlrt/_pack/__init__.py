@@ -35,6 +35,9 @@ def add_commands(commands: Commands) -> None:
     summary = "index a folder of tar shards or token files, so that they can be streamed from S3"
     index = commands.add_parser("index", help=summary, description=summary)
     index.add_argument("folder", metavar="FOLDER", help="a local folder, or an s3:// prefix")
+    index.add_argument(
+        "--out", metavar="URL", help="an s3:// object to write, for shards in a read-only bucket"
+    )
     index.set_defaults(main=_index)
 
 
@@ -48,11 +51,15 @@ def _refusing() -> Iterator[None]:
 
 
 def _index(args: argparse.Namespace) -> int:
+    is_remote, out = (
+        "://" in args.folder,
+        args.out or f"{args.folder.rstrip('/')}/{_C.DATASET_INDEX}",
+    )
+    if args.out and not is_remote:
+        raise Refusal("--out is for shards on S3. A local folder gets its index beside them.")
     with _refusing():
-        count = (
-            index_prefix(args.folder) if "://" in args.folder else index_folder(Path(args.folder))
-        )
-    print(f"Indexed {count} file(s) in {args.folder.rstrip('/')}/{_C.DATASET_INDEX}.")
+        count = index_prefix(args.folder, out) if is_remote else index_folder(Path(args.folder))
+    print(f"Indexed {count} file(s) in {out}." + f" Pass index={out!r}." * bool(args.out))
     return 0
 
 

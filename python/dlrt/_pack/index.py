@@ -33,8 +33,11 @@ def index_folder(folder: Path) -> int:
     return len(files)
 
 
-def index_prefix(url: str) -> int:
+def index_prefix(url: str, out: str) -> int:
     """It downloads the shards one at a time."""
+    target, name = open_url(out)
+    if not name or _is_shard(name.rpartition("/")[2]):
+        raise ValueError(f"{out} is no name for an index. Give one like s3://bucket/laion.index.")
     bucket, key = open_url(url)
     prefix, writer = key and f"{key}/", _C.IndexWriter()
     keys = [e.key for e in bucket.objects(prefix, is_deep=False) if _is_shard(e.key[len(prefix) :])]
@@ -46,5 +49,5 @@ def index_prefix(url: str) -> int:
             writer.add(each[len(prefix) :], file)
             file.unlink()
         writer.write(file)
-        bucket.upload({prefix + _C.DATASET_INDEX: str(file)})
+        target.upload({name: str(file)})
     return len(keys)

@@ -24,8 +24,7 @@ class Source(torch.utils.data.Dataset[Any]):
     def _reads_natively(self) -> bool:
         """Not if a subclass gives samples of its own."""
         methods = (type(self).__getitem__, type(self).__len__)
-        own = all(method.__module__.startswith(__name__) for method in methods)
-        return own and not hasattr(self, "__getitems__")
+        return all(map(_is_ours, methods)) and batch_reader(self) is None
 
     def _has_own_order(self) -> bool:
         """As a stream and a mixture have, unless a subclass numbers its samples otherwise."""
@@ -40,6 +39,8 @@ class Source(torch.utils.data.Dataset[Any]):
 
     def _gather(self, indices: list[int]) -> None:
         """`__getitem__` is about to be called for each, so a stream may download them together."""
+        if self._has_own_order():
+            self._native.gather([index for index in indices if 0 <= index < len(self)])
 
     def _checked(self, index: int) -> int:
         if not -len(self) <= index < len(self):
@@ -64,11 +65,27 @@ class Source(torch.utils.data.Dataset[Any]):
             self._native = self._open()
 
 
-def cache_options(directory: PathLike | None, limit: int | None) -> tuple[Path | None, int | None]:
-    """The arguments of `_C.CacheOptions`."""
+def _is_ours(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith(__name__)
+
+
+def batch_reader(dataset: Any) -> Any:
+    """The dataset's `__getitems__`, if it has one that gives samples."""
+    method = getattr(dataset, "__getitems__", None)
+    return None if isinstance(dataset, Source) and _is_ours(method) else method
+
+
+def stream_options(
+    directory: PathLike | None, limit: int | None, index: str | None
+) -> tuple[Path | None, int | None, str | None]:
+    """The arguments of `_C.StreamOptions`."""
     place = None if directory is None else Path(directory).expanduser().absolute()
     is_whole = isinstance(limit, float) and limit.is_integer()  # Such as 50e9.
-    return place, as_int("cache_bytes", int(limit or 0) if is_whole else limit)
+    return (
+        place,
+        as_int("cache_bytes", int(limit or 0) if is_whole else limit),
+        index and str(index),
+    )
 
 
 class Tensors(Source):
@@ -128,6 +145,7 @@ class Tokens(Source):
         cache_dir: Where to keep downloads from S3. A host's ranks and sources may share it.
             The default is on the instance store, or else in the user's cache.
         cache_bytes: The most that `cache_dir` holds. The default is half of the disk's free space.
+        index: The `s3://` URL that was given to `dlrt index --out`, if it is not beside the shards.
 
     Attributes:
         paths: The files or URLs that were found.
@@ -142,12 +160,13 @@ class Tokens(Source):
         end_token: int | None = None,
         cache_dir: PathLike | None = None,
         cache_bytes: int | None = None,
+        index: str | None = None,
     ) -> None:
         self.paths = expand(paths, ("*.bin", "*.npy"))
         self.length = as_int("length", length)
         self.dtype = dtype
         self.end_token = as_int("end_token", end_token)
-        self._cache = cache_options(cache_dir, cache_bytes)
+        self._stream = stream_options(cache_dir, cache_bytes, index)
         self._native = self._open()
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
@@ -157,7 +176,7 @@ class Tokens(Source):
         dtype = self.dtype
         if not isinstance(dtype, torch.dtype | None):
             dtype = torch.from_numpy(np.empty(0, dtype)).dtype
-        options = _C.TokenOptions(self.end_token, _C.CacheOptions(*self._cache))
+        options = _C.TokenOptions(self.end_token, _C.StreamOptions(*self._stream))
         native = _C.Tokens(self.paths, self.length, dtype, options)
         self.paths = locations(native.locations())
         return native

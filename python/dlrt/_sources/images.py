@@ -10,7 +10,7 @@ import torch
 from dlrt import _C
 from dlrt._checks import as_int
 from dlrt._log import logger
-from dlrt._sources import Source, cache_options
+from dlrt._sources import Source, stream_options
 from dlrt._sources.patterns import PathLike, expand, locations
 from dlrt._sources.transforms import Transform, Views, choice
 from dlrt._sources.view_plan import plan_views
@@ -22,7 +22,7 @@ _MAX_PIXELS = 178_956_970  # Pillow's limit.
 
 class _Images(Source):
     _native: _C.Images
-    _cache: tuple[Path | None, int | None] = None, None
+    _stream = stream_options(None, None, None)
 
     def __init__(self, transform: Transform | None, on_error: str, max_pixels: int) -> None:
         self._transform = transform
@@ -102,7 +102,7 @@ class _Images(Source):
             self._skips,
             self._max_pixels,
             views[1:],
-            _C.CacheOptions(*self._cache),
+            _C.StreamOptions(*self._stream),
         )
 
 
@@ -187,6 +187,7 @@ class ImageShards(_Images):
         cache_dir: Where to keep downloads from S3. A host's ranks and sources may share it.
             The default is on the instance store, or else in the user's cache.
         cache_bytes: The most that `cache_dir` holds. The default is half of the disk's free space.
+        index: The `s3://` URL that was given to `dlrt index --out`, if it is not beside the shards.
 
     Attributes:
         paths: The tar files or URLs that were found.
@@ -201,9 +202,10 @@ class ImageShards(_Images):
         max_pixels: int = _MAX_PIXELS,
         cache_dir: PathLike | None = None,
         cache_bytes: int | None = None,
+        index: str | None = None,
     ) -> None:
         self.paths = expand(pattern, ("*.tar",))
-        self._cache = cache_options(cache_dir, cache_bytes)
+        self._stream = stream_options(cache_dir, cache_bytes, index)
         super().__init__(transform, on_error, max_pixels)
 
     @functools.cached_property

@@ -1,11 +1,17 @@
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from dlrt import _C
 from dlrt._checks import as_float, as_int
 from dlrt._sources import Source, as_source
+
+NEEDS_OWN_ORDER = (
+    "a Mixture chooses its own order. In torch's loader, under a sampler, or in a Subset or a "
+    "ConcatDataset, its sources would never get past its first epoch. Pass it to dlrt.DataLoader "
+    "itself, with shuffle=True, and take a Subset of each source."
+)
 
 
 class Mixture(Source):
@@ -57,6 +63,10 @@ class Mixture(Source):
         part, own = self._native.locate(self._checked(index))
         return self._sources[part][own]
 
+    def __getitems__(self, _: object) -> NoReturn:
+        """Only torch's loader calls this."""
+        raise ValueError(NEEDS_OWN_ORDER)
+
     def _gather(self, indices: list[int]) -> None:
         places = [self._native.locate(index) for index in indices if index >= 0]
         for number, source in enumerate(self._sources):
@@ -89,6 +99,16 @@ class Mixture(Source):
             for each in map(as_source, self._sources)
         ]
         return _C.Mixture(natives, list(self._weights), self._length)
+
+
+def holds_mixture(dataset: Any) -> bool:
+    if isinstance(dataset, ConcatDataset):
+        return any(map(holds_mixture, dataset.datasets))
+    return (
+        holds_mixture(dataset.dataset)
+        if isinstance(dataset, Subset)
+        else isinstance(dataset, Mixture)
+    )
 
 
 class PlannedIndex(int):

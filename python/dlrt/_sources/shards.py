@@ -3,7 +3,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dlrt import _C
-from dlrt._sources import Source, cache_options
+from dlrt._sources import Source, stream_options
 from dlrt._sources.patterns import PathLike, expand, locations
 
 
@@ -20,6 +20,7 @@ class Shards(Source):
         cache_dir: Where to keep downloads from S3. A host's ranks and sources may share it.
             The default is on the instance store, or else in the user's cache.
         cache_bytes: The most that `cache_dir` holds. The default is half of the disk's free space.
+        index: The `s3://` URL that was given to `dlrt index --out`, if it is not beside the shards.
 
     Attributes:
         paths: The tar files or URLs that were found.
@@ -35,31 +36,27 @@ class Shards(Source):
         *,
         cache_dir: PathLike | None = None,
         cache_bytes: int | None = None,
+        index: str | None = None,
     ) -> None:
         if not (decode is None or callable(decode)):
             raise TypeError(f"decode must be a function of a dict of bytes, not {decode!r}")
         self.paths, self.decode = expand(pattern, ("*.tar",)), decode
-        self._cache = cache_options(cache_dir, cache_bytes)
-        self._gathered: dict[int, list[tuple[bytes, bytes]]] = {}
+        self._stream = stream_options(cache_dir, cache_bytes, index)
         self._native = self._open()
 
     def __getitem__(self, index: int) -> Any:
         index = self._checked(index)
         sample: dict[str, Any] = {"__url__": os.fsdecode(self._native.shard_of(index))}
-        for name, content in self._gathered.pop(index, None) or self._native.members([index])[0]:
+        for name, content in self._native.members(index):
             folder, slash, file = os.fsdecode(name).rpartition("/")
             stem, _, extension = file.partition(".")
             sample |= {"__key__": folder + slash + stem, extension.lower(): content}
         return sample if self.decode is None else self.decode(sample)
 
-    def _gather(self, indices: list[int]) -> None:
-        own = [index for index in indices if 0 <= index < self._native.size()]
-        self._gathered = dict(zip(own, self._native.members(own), strict=True))
-
     def _reads_natively(self) -> bool:
         return False
 
     def _open(self) -> _C.Shards:
-        native = _C.Shards(self.paths, _C.CacheOptions(*self._cache))
+        native = _C.Shards(self.paths, _C.StreamOptions(*self._stream))
         self.paths = locations(native.locations())
         return native

@@ -119,7 +119,7 @@ def test_the_order_of_a_stream_never_changes(bucket, tmp_path):
     for source in (tokens, Mixture([tokens, tokens], [2, 1], 100)):
         loader = dlrt.DataLoader(source, 10, True, seed=1)
         orders += [indices(loader), indices(loader)]
-    assert hashlib.sha256(repr(orders).encode()).hexdigest()[:16] == "394aa7f4f75f774d"
+    assert hashlib.sha256(repr(orders).encode()).hexdigest()[:16] == "85a15e8a2ac2c0f8"
 
 
 def test_a_start_asks_for_no_more_with_ten_times_the_shards(bucket, link, tmp_path):
