@@ -101,10 +101,6 @@ class Images : public Source {
   explicit Images(const ImageOptions& options);
   /// Replaces the content of `file` with the encoded bytes of sample `index`.
   virtual void load(int64_t index, std::string& file) const = 0;
-  /// The encoded bytes of all of `samples`, if those are quicker to get together; or else nothing.
-  virtual std::vector<std::string> load_all(std::span<const Sample> /*samples*/) const {
-    return {};
-  }
 
  private:
   struct Impl;
@@ -156,7 +152,6 @@ class ImageShards final : public Images {
   struct Shard;
 
   void load(int64_t index, std::string& file) const override;
-  std::vector<std::string> load_all(std::span<const Sample> samples) const override;
   /// Returns one of them that has no labels, if any.
   std::string open_files(const std::vector<std::filesystem::path>& paths, bool skip_errors);
   std::pair<const Shard&, size_t> locate(int64_t index) const;

@@ -145,18 +145,21 @@ std::vector<Field> Tokens::fields() const {
 }
 
 void Tokens::read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const {
-  const std::vector<std::string> downloaded =
-      remote() ? remote()->read(samples) : std::vector<std::string>();
+  gather(samples);
+  std::string downloaded;
   const auto locate = [&](size_t i) -> std::pair<const std::byte*, c10::ScalarType> {
     const auto index = std::ranges::upper_bound(ends_, samples[i].index) - ends_.begin();
     const File& file = files_[index];
-    if (remote()) return {reinterpret_cast<const std::byte*>(downloaded[i].data()), file.dtype};
+    if (remote() != nullptr) {
+      remote()->read(samples[i].index, downloaded);
+      return {reinterpret_cast<const std::byte*>(downloaded.data()), file.dtype};
+    }
     const int64_t window = samples[i].index - (index == 0 ? 0 : ends_[index - 1]);
     return {file.mapping.get() + file.offset + window * length_ * c10::elementSize(file.dtype),
             file.dtype};
   };
   for (size_t i = 0; i < samples.size(); ++i) {
-    if (i + 2 < samples.size()) {
+    if (remote() == nullptr && i + 2 < samples.size()) {
       const std::byte* coming = locate(i + 2).first;
       for (int64_t at = 0; at < std::min<int64_t>(2 * length_, 1024); at += 64) {
         __builtin_prefetch(coming + at);

@@ -62,13 +62,13 @@ struct Images::Impl {
   /// Calls `use` with the sample's decoder, or with a stand-in's if errors are skipped, and returns
   /// that image's label. The stand-in depends only on the key, so a resume picks the same.
   int64_t with_image(const Images& images, const Sample& sample, std::string& file,
-                     c10::function_ref<void(Decoder&)> use, bool is_loaded = false) {
+                     c10::function_ref<void(Decoder&)> use) {
     constexpr uint64_t attempts = 100;
     const bool upright = options.transform && options.transform->exif_orientation;
     int64_t index = sample.index;
     for (uint64_t attempt = 1;; ++attempt) {
       try {
-        if (attempt > 1 || !is_loaded) images.load(index, file);
+        images.load(index, file);
         use(*open_image(file, options.max_pixels, upright));
         return images.label(index);
       } catch (const Unavailable&) {
@@ -142,7 +142,7 @@ std::vector<Field> Images::fields() const {
 void Images::read(std::span<const Sample> samples, std::span<std::byte* const> buffers) const {
   impl_->require_transform();
   Workspace work;
-  std::vector<std::string> files = load_all(samples);
+  gather(samples);
   for (size_t i = 0; i < samples.size(); ++i) {
     const auto write = [&](size_t view) {
       const ImageTransform& transform = impl_->views[view];
@@ -156,8 +156,7 @@ void Images::read(std::span<const Sample> samples, std::span<std::byte* const> b
     const auto render = [&](Decoder& decoder) {
       impl_->render(decoder, samples[i].key, work, write);
     };
-    const int64_t label = impl_->with_image(*this, samples[i], files.empty() ? work.file : files[i],
-                                            render, !files.empty());
+    const int64_t label = impl_->with_image(*this, samples[i], work.file, render);
     std::memcpy(buffers.back() + i * sizeof(label), &label, sizeof(label));
   }
 }

@@ -66,12 +66,12 @@ std::string Shards::shard_of(int64_t index) const {
 }
 
 std::vector<std::vector<Shards::Member>> Shards::members(std::span<const Sample> samples) const {
-  std::vector<std::string> excerpts;
-  if (remote()) excerpts = remote()->read(samples);
+  gather(samples);
+  std::string excerpt;
   std::vector<std::vector<Member>> all(samples.size());
   for (size_t i = 0; i < samples.size(); ++i) {
-    const std::string excerpt =
-        remote() ? std::move(excerpts[i]) : impl_->read_local(samples[i].index);
+    if (remote() != nullptr) remote()->read(samples[i].index, excerpt);
+    if (remote() == nullptr) excerpt = impl_->read_local(samples[i].index);
     for_each_member(excerpt, [&](TarMember member) {
       if (is_sample_member(member.name))
         all[i].push_back({std::move(member.name), excerpt.substr(member.offset, member.bytes)});

@@ -117,18 +117,13 @@ std::string ImageShards::name(int64_t index) const {
   return fmt::format("{} in {}", found, shard.path.string());
 }
 
-std::vector<std::string> ImageShards::load_all(std::span<const Sample> samples) const {
-  try {
-    return remote() ? remote()->read(samples) : std::vector<std::string>();
-  } catch (const Error& error) {
-    throw Unavailable(error.what());
-  }
-}
-
 void ImageShards::load(int64_t index, std::string& file) const {
   if (remote()) {
-    file = std::move(load_all(std::array{Sample{index}}).at(0));
-    return;
+    try {
+      return remote()->read(index, file);
+    } catch (const Error& error) {
+      throw Unavailable(error.what());
+    }
   }
   const auto [shard, entry] = locate(index);
   const ShardEntry& image = shard.entries[entry];

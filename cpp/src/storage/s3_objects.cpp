@@ -29,14 +29,12 @@ std::vector<S3Object> S3Objects::list(const std::string& folder, bool is_deep,
   return objects;
 }
 
-std::string S3Objects::read(const S3Object& object, uint64_t offset, uint64_t bytes,
-                            const std::stop_token& stop) const {
-  std::string content(bytes, '\0');
+void S3Objects::read(const S3Object& object, uint64_t offset, std::span<char> into,
+                     const std::stop_token& stop) const {
   S3Client::Message request{.head = request_at(object.url, "read_version"),
-                            .stream_in = std::as_writable_bytes(std::span(content))};
-  request.head.update({{"offset", offset}, {"bytes", bytes}, {"etag", object.etag}});
-  if (bytes > 0) client_->call(request, stop);
-  return content;
+                            .stream_in = std::as_writable_bytes(into)};
+  request.head.update({{"offset", offset}, {"bytes", into.size()}, {"etag", object.etag}});
+  if (!into.empty()) client_->call(request, stop);
 }
 
 }  // namespace dlrt

@@ -19,8 +19,8 @@ class S3Objects {
   std::vector<S3Object> list(const std::string& folder, bool is_deep,
                              const std::stop_token& stop) const;
   /// Fails for good if the object is gone, or is no longer that version.
-  std::string read(const S3Object& object, uint64_t offset, uint64_t bytes,
-                   const std::stop_token& stop) const;
+  void read(const S3Object& object, uint64_t offset, std::span<char> into,
+            const std::stop_token& stop) const;
 
  private:
   const std::shared_ptr<S3Client> client_ = S3Client::current();

@@ -89,15 +89,17 @@ class ShardFinder {
     index.index = object->second;
     try {
       constexpr size_t heading = dataset_index_magic.size() + sizeof(uint64_t);
-      std::string text =
-          s3_.read(index.index, 0, std::min(index.index.bytes, first_index_bytes), {});
+      std::string text(std::min(index.index.bytes, first_index_bytes), '\0');
+      s3_.read(index.index, 0, text, {});
       uint64_t length = UINT64_MAX;
       if (text.starts_with(dataset_index_magic) && text.size() >= heading)
         std::memcpy(&length, &text[dataset_index_magic.size()], sizeof(length));
       if (length < index.index.bytes && heading + length <= index.index.bytes) {
         index.tables_offset = heading + length;
-        if (index.tables_offset > text.size())
-          text = s3_.read(index.index, 0, index.tables_offset, {});
+        if (index.tables_offset > text.size()) {
+          text.resize(index.tables_offset);
+          s3_.read(index.index, 0, text, {});
+        }
         index.description = nlohmann::json::parse(text.substr(heading, length), nullptr, false);
       }
     } catch (const CheckpointError& error) {

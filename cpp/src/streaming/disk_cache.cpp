@@ -180,23 +180,27 @@ void DiskCache::fetch(std::vector<Extent> pieces, const Download& download,
     uint64_t end = first->offset;
     for (; next != missing.end() && next->offset <= end + widest_gap; ++next)
       end = std::max(end, next->offset + next->bytes);
-    const std::string content = download(first->offset, end - first->offset);
-    for (const Extent& piece : std::span(first, next))
-      store(piece, std::string_view(content).substr(piece.offset - first->offset, piece.bytes));
+    thread_local std::string content;  // New pages would cost more than the copy into them.
+    content.resize(std::max<size_t>(content.size(), end - first->offset));
+    download(first->offset, std::span(content).first(end - first->offset));
+    store({first, next}, content);
   }
 }
 
-void DiskCache::store(const Extent& piece, std::string_view content) const {
+void DiskCache::store(std::span<const Extent> pieces, std::string_view content) const {
   Ledger ledger(directory_);
   uint64_t used = enter(ledger);
   const uint64_t most = limit_ - disk_block;  // The ledger takes one.
-  const uint64_t room = footprint(content.size());
-  // More than is needed, since each eviction lists the directory.
-  if (used + room > most) used = evict(most - std::max(room, most / 16));
-  ledger.record(used + room);  // First, so that a kill leaves the count too high and never too low.
-  LocalFile(directory_ / arriving_name, LocalFile::Mode::Create)
-      .write(0, std::as_bytes(std::span(content)));
-  std::filesystem::rename(directory_ / arriving_name, file_of(piece));
+  for (const Extent& piece : pieces) {
+    const uint64_t room = footprint(piece.bytes);
+    // More than is needed, since each eviction lists the directory.
+    if (used + room > most) used = evict(most - std::max(room, most / 16));
+    ledger.record(used += room);  // First, so that a kill leaves it too high and never too low.
+    const std::string_view own = content.substr(piece.offset - pieces[0].offset, piece.bytes);
+    LocalFile(directory_ / arriving_name, LocalFile::Mode::Create)
+        .write(0, std::as_bytes(std::span(own)));
+    std::filesystem::rename(directory_ / arriving_name, file_of(piece));
+  }
 }
 
 }  // namespace dlrt::data

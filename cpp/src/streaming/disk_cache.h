@@ -21,7 +21,7 @@ class DiskCache {
     uint64_t offset = 0;
     uint64_t bytes = 0;
   };
-  using Download = std::function<std::string(uint64_t offset, uint64_t bytes)>;
+  using Download = std::function<void(uint64_t offset, std::span<char> into)>;
 
   /// Refuses a limit below `least_bytes`.
   DiskCache(const StreamOptions& options, uint64_t least_bytes);
@@ -46,7 +46,8 @@ class DiskCache {
   uint64_t evict(uint64_t most) const;
   /// Takes the directory's lock, and returns the bytes in use.
   uint64_t enter(Ledger& ledger) const;
-  void store(const Extent& piece, std::string_view content) const;
+  /// `content` starts with the first of them.
+  void store(std::span<const Extent> pieces, std::string_view content) const;
   std::string file_of(const Extent& piece) const;
 
   std::filesystem::path directory_;

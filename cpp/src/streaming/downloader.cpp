@@ -9,6 +9,7 @@ namespace dlrt::data {
 namespace {
 
 constexpr size_t most_downloads = 64;
+constexpr size_t most_ahead = 32;  ///< The rest are kept for what is urgent.
 constexpr std::chrono::milliseconds first_retry{50};
 constexpr std::chrono::milliseconds slowest_retry{5000};
 constexpr std::chrono::minutes between_complaints{5};
@@ -41,32 +42,36 @@ void Downloader::serve() {
   std::unique_lock lock(mutex_);
   while (true) {
     ++idle_;
-    changed_.wait(lock,
-                  [&] { return stop_.stop_requested() || !urgent_.empty() || !later_.empty(); });
+    changed_.wait(lock, [&] {
+      return stop_.stop_requested() || !urgent_.empty() ||
+             (!later_.empty() && running_ < most_ahead);
+    });
     --idle_;
     if (stop_.stop_requested()) return;
     auto& queue = urgent_.empty() ? later_ : urgent_;
     std::packaged_task<void()> work = std::move(queue.front());
     queue.pop_front();
+    ++running_;
     lock.unlock();
     work();
     lock.lock();
+    --running_;
   }
 }
 
 /// Its lines go straight to stderr, since Python's log is written only once a call returns.
-std::string Downloader::read(const S3Object& object, uint64_t offset, uint64_t bytes) {
+void Downloader::read(const S3Object& object, uint64_t offset, std::span<char> into) {
   using Clock = std::chrono::steady_clock;
   std::optional<heartbeat::LongWork> waiting;
   for (auto pause = first_retry;; pause = std::min(2 * pause, slowest_retry)) {
     try {
-      std::string content = objects_.read(object, offset, bytes, stop_.get_token());
+      objects_.read(object, offset, into, stop_.get_token());
       const std::scoped_lock lock(mutex_);
       if (const auto began = waiting ? std::exchange(outage_began_, std::nullopt) : std::nullopt) {
         fmt::print(stderr, "dlrt: S3 answers again, after {:.0f} s.\n",
                    std::chrono::duration<double>(Clock::now() - *began).count());
       }
-      return content;
+      return;
     } catch (const Unwritable& error) {
       fail("cannot read {}: {}", object.url, error.what());
     } catch (const CheckpointError& error) {

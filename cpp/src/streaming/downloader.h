@@ -22,7 +22,12 @@ class Downloader {
   static void wait(const std::shared_future<void>& work);
 
   // For that work. It fails, naming the object, only if trying again cannot help.
-  std::string read(const S3Object& object, uint64_t offset, uint64_t bytes);
+  void read(const S3Object& object, uint64_t offset, std::span<char> into);
+  std::string read(const S3Object& object, uint64_t offset, uint64_t bytes) {
+    std::string content(bytes, '\0');
+    read(object, offset, content);
+    return content;
+  }
   std::stop_token stop_token() const { return stop_.get_token(); }
 
  private:
@@ -34,6 +39,7 @@ class Downloader {
   std::deque<std::packaged_task<void()>> urgent_;
   std::deque<std::packaged_task<void()>> later_;
   size_t idle_ = 0;
+  size_t running_ = 0;
   std::optional<std::chrono::steady_clock::time_point> outage_began_;
   std::chrono::steady_clock::time_point next_complaint_;
   std::stop_source stop_;

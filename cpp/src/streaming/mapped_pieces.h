@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <mutex>
 #include <unordered_map>
@@ -11,6 +12,7 @@ namespace dlrt::data {
 struct MappedPiece {
   DiskCache::Extent extent;
   Pages pages;
+  std::atomic<int64_t> unread;  ///< Of its samples.
 };
 
 /// Pieces of the cache that stay mapped between reads, since opening a file costs more than a small
@@ -18,20 +20,20 @@ struct MappedPiece {
 /// last sample, and soon in any case. Thread safe.
 class MappedPieces {
  public:
-  /// Null if it is not mapped. This counts as the read of a sample.
-  std::shared_ptr<const MappedPiece> take(int64_t name) {
+  std::shared_ptr<MappedPiece> find(int64_t name) {
     const std::scoped_lock lock(mutex_);
     const auto found = pieces_.find(name);
-    if (found == pieces_.end()) return nullptr;
-    std::shared_ptr<const MappedPiece> piece = found->second.piece;
-    if (--found->second.reads == 0) pieces_.erase(found);
-    return piece;
+    return found == pieces_.end() ? nullptr : found->second;
   }
 
-  /// For so many more `reads`.
-  void keep(int64_t name, std::shared_ptr<const MappedPiece> piece, int64_t reads) {
+  void keep(int64_t name, std::shared_ptr<MappedPiece> piece) {
     const std::scoped_lock lock(mutex_);
-    if (reads > 0 && pieces_.size() < most_pieces) pieces_[name] = {std::move(piece), reads};
+    if (pieces_.size() < most_pieces) pieces_[name] = std::move(piece);
+  }
+
+  void drop(int64_t name) {
+    const std::scoped_lock lock(mutex_);
+    pieces_.erase(name);
   }
 
   void drop_old() {
@@ -46,13 +48,8 @@ class MappedPieces {
   static constexpr size_t most_pieces = 2048;
   static constexpr std::chrono::milliseconds longest{250};
 
-  struct Kept {
-    std::shared_ptr<const MappedPiece> piece;
-    int64_t reads = 0;
-  };
-
   std::mutex mutex_;
-  std::unordered_map<int64_t, Kept> pieces_;
+  std::unordered_map<int64_t, std::shared_ptr<MappedPiece>> pieces_;
   std::chrono::steady_clock::time_point since_;
 };
 

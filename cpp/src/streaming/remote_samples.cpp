@@ -1,13 +1,12 @@
 #include "streaming/remote_samples.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <bit>
 #include <unordered_map>
 #include <unordered_set>
 
-#include "streaming/mapped_pieces.h"
 #include "support/hash.h"
 #include "support/report.h"
 
@@ -23,12 +22,21 @@ constexpr uint64_t least_windows = 32;
 constexpr uint64_t most_window_blocks = 1024;
 
 /// Neighbouring blocks that are announced together come in requests of up to this size.
-constexpr uint64_t request_bytes = 4 << 20;
+constexpr uint64_t request_bytes = 2 << 20;
 /// A hard link may lead anywhere in its archive, so a piece is cut off at so many mean blocks.
 constexpr uint64_t largest_piece = 16;
+/// Samples that were gathered and never read are dropped beyond this.
+constexpr size_t most_gathered_bytes = 1 << 30;
 
 /// The cache may have evicted a piece since. To prefetch one that it still has costs little.
 constexpr std::chrono::seconds prefetches_kept{5};
+
+/// Differs in a forked child, and unlike `getpid` costs no system call for each sample.
+int forks_so_far() {
+  static int forks = 0;
+  [[maybe_unused]] static const int watching = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
 
 /// Returns whether `content` has the entry's hash, and cuts it down to the sample.
 bool verify_and_trim(std::string& content, const IndexEntry& entry) {
@@ -52,7 +60,7 @@ struct RemoteSamples::Process {
     return nullptr;
   }
 
-  const pid_t owner = getpid();
+  const int owner = forks_so_far();
   SampleTable table;
   MappedPieces mapped;
   std::mutex mutex;
@@ -61,7 +69,8 @@ struct RemoteSamples::Process {
   std::chrono::steady_clock::time_point recent_since;
   std::unordered_set<int64_t> brought;  ///< By a read, which does that only once for a piece.
   std::unordered_map<int64_t, std::string> gathered;
-  bool has_read = false;
+  size_t gathered_bytes = 0;
+  std::atomic<bool> has_read = false;
   std::atomic<bool> has_warned = false;
   Downloader downloader;
 };
@@ -101,7 +110,7 @@ RemoteSamples::RemoteSamples(const std::vector<RemoteShard>& shards, const char*
 }
 
 RemoteSamples::~RemoteSamples() {
-  if (Process* own = process_; own != nullptr && own->owner == getpid()) delete own;
+  if (Process* own = process_; own != nullptr && own->owner == forks_so_far()) delete own;
 }
 
 void RemoteSamples::require_room_for(const std::vector<const RemoteSamples*>& streams) {
@@ -125,7 +134,7 @@ void RemoteSamples::require_room_for(const std::vector<const RemoteSamples*>& st
 
 RemoteSamples::Process& RemoteSamples::process() const {
   Process* known = process_;
-  if (known != nullptr && known->owner == getpid()) return *known;
+  if (known != nullptr && known->owner == forks_so_far()) return *known;
   auto own = std::make_unique<Process>(*this);
   return process_.compare_exchange_strong(known, own.get()) ? *own.release() : *known;
 }
@@ -171,8 +180,8 @@ std::optional<DiskCache::Extent> RemoteSamples::find_extent(Process& own, const 
 }
 
 void RemoteSamples::fetch(Process& own, const std::vector<Piece>& pieces) const {
-  const auto download = [&](uint64_t offset, uint64_t bytes) {
-    return own.downloader.read(ranges_[pieces[0].range].object, offset, bytes);
+  const auto download = [&](uint64_t offset, std::span<char> into) {
+    own.downloader.read(ranges_[pieces[0].range].object, offset, into);
   };
   try {
     std::vector<DiskCache::Extent> extents(pieces.size());
@@ -206,13 +215,19 @@ void RemoteSamples::prefetch(std::span<const Sample> samples) const {
   std::vector<std::vector<Piece>> requests;
   std::map<std::pair<size_t, int64_t>, size_t> request_of;
   const auto blocks = static_cast<int64_t>(std::max<uint64_t>(request_bytes / block_bytes_, 1));
-  for (const Sample& sample : samples) {
-    const Piece piece = piece_of(sample.index);
-    if (own.prefetch_of(piece.first) != nullptr) continue;
+  const auto add = [&](const Piece& piece) {
     const auto [known, is_new] = request_of.try_emplace(
         {piece.range, piece.first / part_.block / (is_small_ ? blocks : 1)}, requests.size());
     std::vector<Piece>& pieces = is_new ? requests.emplace_back() : requests[known->second];
     if (std::ranges::count(pieces, piece.first, &Piece::first) == 0) pieces.push_back(piece);
+  };
+  for (const Sample& sample : samples) {
+    const int64_t start = sample.index / part_.block * part_.block;
+    for (int64_t next = start; next < std::min(start + part_.block, size());) {
+      const Piece piece = piece_of(next);
+      if (own.prefetch_of(piece.first) == nullptr) add(piece);
+      next = piece.end;
+    }
   }
   for (const std::vector<Piece>& pieces : requests) {
     const auto started = own.downloader.start([this, &own, pieces] { fetch(own, pieces); },
@@ -234,37 +249,42 @@ void RemoteSamples::wait_for(std::span<const Sample> samples) const {
   for (const auto& each : prefetches) Downloader::wait(each);
 }
 
-std::optional<std::string> RemoteSamples::read_cached(Process& own, int64_t index,
-                                                      bool may_download) const {
+std::shared_ptr<MappedPiece> RemoteSamples::find_mapped(Process& own, const Piece& piece,
+                                                        bool may_download) const {
+  if (auto known = own.mapped.find(piece.first)) return known;
+  const auto extent = find_extent(own, piece, may_download);
+  Pages pages = cache_ && extent ? cache_->map(*extent) : Pages();
+  if (!extent || !pages) return nullptr;
+  auto mapped = std::make_shared<MappedPiece>(*extent, std::move(pages), piece.end - piece.first);
+  own.mapped.drop_old();
+  own.mapped.keep(piece.first, mapped);
+  return mapped;
+}
+
+bool RemoteSamples::read_cached(Process& own, int64_t index, bool may_download,
+                                std::string& content) const {
   const Piece piece = piece_of(index);
   const auto entry = own.table.find(piece.range, index - starts_[piece.range],
                                     may_download ? &own.downloader : nullptr);
-  if (!entry) return std::nullopt;
-  std::shared_ptr<const MappedPiece> mapped = own.mapped.take(piece.first);
-  if (!mapped) {
-    const auto extent = find_extent(own, piece, may_download);
-    if (!cache_ || !extent) return std::nullopt;
-    mapped = std::make_shared<MappedPiece>(MappedPiece{*extent, cache_->map(*extent)});
-    if (!mapped->pages) return std::nullopt;
-    own.mapped.keep(piece.first, mapped, piece.end - piece.first - 1);
-  }
+  const std::shared_ptr<MappedPiece> mapped = find_mapped(own, piece, may_download);
+  if (!entry || !mapped) return false;
+  if (--mapped->unread <= 0) own.mapped.drop(piece.first);
   const uint64_t offset = entry->offset - mapped->extent.offset;
-  if (offset > mapped->extent.bytes || entry->bytes > mapped->extent.bytes - offset)
-    return std::nullopt;
-  std::string content(reinterpret_cast<const char*>(mapped->pages.get()) + offset, entry->bytes);
-  if (ranges_[piece.range].step == 0 && !verify_and_trim(content, *entry)) return std::nullopt;
-  return content;
+  if (offset > mapped->extent.bytes || entry->bytes > mapped->extent.bytes - offset) return false;
+  content.assign(reinterpret_cast<const char*>(mapped->pages.get()) + offset, entry->bytes);
+  return ranges_[piece.range].step > 0 || verify_and_trim(content, *entry);
 }
 
 std::string RemoteSamples::download(Process& own, int64_t index, bool with_block) const {
   const Piece piece = piece_of(index);
   if (with_block) fetch(own, {piece});
-  if (auto content = read_cached(own, index, true)) return *std::move(content);
+  std::string content;
+  if (read_cached(own, index, true, content)) return content;
   const SampleRange& range = ranges_[piece.range];
   const IndexEntry entry =
       own.table.find(piece.range, index - starts_[piece.range], &own.downloader)
           .value_or(IndexEntry{});
-  std::string content = own.downloader.read(range.object, entry.offset, entry.bytes);
+  content = own.downloader.read(range.object, entry.offset, entry.bytes);
   if (range.step == 0 && !verify_and_trim(content, entry)) {
     fail("{} has changed since it was indexed, at byte {}. Upload it again, or run dlrt index.",
          range.object.url, entry.offset);
@@ -272,45 +292,52 @@ std::string RemoteSamples::download(Process& own, int64_t index, bool with_block
   return content;
 }
 
-void RemoteSamples::gather(std::span<const Sample> samples) const {
-  std::vector<std::string> contents = read(samples);
-  Process& own = process();
+std::shared_future<void> RemoteSamples::start_download(
+    Process& own, int64_t index, std::function<void(std::string)> deliver) const {
   const std::scoped_lock lock(own.mutex);
-  own.gathered.clear();
-  for (size_t i = 0; i < samples.size(); ++i)
-    own.gathered[samples[i].index] = std::move(contents[i]);
+  // The first batch is quicker without its blocks.
+  const bool with_block =
+      own.has_read && fits_cache_ && own.brought.insert(piece_of(index).first).second;
+  return own.downloader.start([=, this, &own] { deliver(download(own, index, with_block)); },
+                              /*is_urgent=*/true);
 }
 
-std::vector<std::string> RemoteSamples::read(std::span<const Sample> samples) const {
+void RemoteSamples::gather(std::span<const Sample> samples) const {
   Process& own = process();
-  own.mapped.drop_old();
-  std::unique_lock lock(own.mutex);
-  if (auto found = own.gathered.extract(samples.size() == 1 ? samples[0].index : -1)) {
-    std::vector<std::string> one(1);
-    one[0] = std::move(found.mapped());
-    return one;
-  }
-  // The first batch is quicker without its blocks.
-  const bool brings_blocks = std::exchange(own.has_read, true) && fits_cache_;
-  lock.unlock();
-
-  // Shared, since an error or Ctrl-C leaves downloads behind.
-  const auto contents = std::make_shared<std::vector<std::string>>(samples.size());
   std::vector<std::shared_future<void>> downloads;
-  for (size_t i = 0; i < samples.size(); ++i) {
-    const int64_t index = samples[i].index;
-    if (auto content = read_cached(own, index, false)) {
-      (*contents)[i] = *std::move(content);
-      continue;
-    }
-    const std::scoped_lock noting(own.mutex);
-    const bool with_block = brings_blocks && own.brought.insert(piece_of(index).first).second;
-    downloads.push_back(
-        own.downloader.start([=, this, &own] { (*contents)[i] = download(own, index, with_block); },
-                             /*is_urgent=*/true));
+  for (const Sample& sample : samples) {
+    if (find_mapped(own, piece_of(sample.index), false)) continue;
+    if (const std::scoped_lock lock(own.mutex); own.gathered.contains(sample.index)) continue;
+    downloads.push_back(start_download(own, sample.index, [&own, sample](std::string content) {
+      const std::scoped_lock lock(own.mutex);
+      if (own.gathered_bytes > most_gathered_bytes) {
+        own.gathered.clear();
+        own.gathered_bytes = 0;
+      }
+      const size_t bytes = content.size();
+      if (own.gathered.try_emplace(sample.index, std::move(content)).second)
+        own.gathered_bytes += bytes;
+    }));
   }
   for (const auto& each : downloads) Downloader::wait(each);
-  return std::move(*contents);
+  own.has_read = true;
+}
+
+void RemoteSamples::read(int64_t index, std::string& content) const {
+  Process& own = process();
+  {
+    const std::scoped_lock lock(own.mutex);
+    if (auto found = own.gathered.extract(index)) {
+      content = std::move(found.mapped());
+      own.gathered_bytes -= content.size();
+      return;
+    }
+  }
+  if (read_cached(own, index, false, content)) return;
+  const auto result = std::make_shared<std::string>();  // Ctrl-C leaves the download behind.
+  Downloader::wait(start_download(own, index, [=](std::string all) { *result = std::move(all); }));
+  content = std::move(*result);
+  own.has_read = true;
 }
 
 }  // namespace dlrt::data

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 #include <memory>
 
-#include "streaming/disk_cache.h"
+#include "streaming/mapped_pieces.h"
 #include "streaming/sample_table.h"
 
 namespace dlrt::data {
@@ -33,7 +34,8 @@ class RemoteSamples {
   void prefetch(std::span<const Sample> samples) const;
   void wait_for(std::span<const Sample> samples) const;
   void gather(std::span<const Sample> samples) const;
-  std::vector<std::string> read(std::span<const Sample> samples) const;
+  /// Replaces `content`, whose memory is used again.
+  void read(int64_t index, std::string& content) const;
 
  private:
   struct Process;
@@ -50,10 +52,14 @@ class RemoteSamples {
   /// Unless `may_download`, these give nothing if a page of the table is lacking.
   std::optional<DiskCache::Extent> find_extent(Process& own, const Piece& piece,
                                                bool may_download) const;
-  std::optional<std::string> read_cached(Process& own, int64_t index, bool may_download) const;
+  std::shared_ptr<MappedPiece> find_mapped(Process& own, const Piece& piece,
+                                           bool may_download) const;
+  bool read_cached(Process& own, int64_t index, bool may_download, std::string& content) const;
   /// Brings pieces of one shard into the cache. A failure shows when a sample is read.
   void fetch(Process& own, const std::vector<Piece>& pieces) const;
   std::string download(Process& own, int64_t index, bool with_block) const;
+  std::shared_future<void> start_download(Process& own, int64_t index,
+                                          std::function<void(std::string)> deliver) const;
 
   const std::vector<SampleRange> ranges_;
   std::function<std::vector<SampleRange>()> find_again_;

@@ -116,13 +116,15 @@ def _upload_tokens(tokens: np.ndarray, shards: int, folder: Path, url: str) -> N
     upload_folder(folder, url)
 
 
-def _token_loader(url: str, cache: Path) -> dlrt.DataLoader:
-    return dlrt.DataLoader(Tokens(url, _LENGTH, cache_dir=cache), BATCH, True, num_workers=1)
+def _token_loader(url: str, workers: int, cache: Path) -> dlrt.DataLoader:
+    return dlrt.DataLoader(Tokens(url, _LENGTH, cache_dir=cache), BATCH, True, num_workers=workers)
 
 
 def _bench_tokens(tokens: np.ndarray, scratch: Path, url: str, cores: int, rounds: int) -> None:
     _upload_tokens(tokens, 10, scratch / "tokens", f"{url}/tokens")
-    makers: dict[str, Maker] = {"dlrt from S3": functools.partial(_token_loader, f"{url}/tokens")}
+    makers: dict[str, Maker] = {
+        "dlrt from S3": functools.partial(_token_loader, f"{url}/tokens", cores)
+    }
     if importlib.util.find_spec("litdata"):
         streaming_peers.write_litdata_tokens(tokens, scratch / "lit-tokens", _SHARD_BYTES)
         upload_folder(scratch / "lit-tokens", place := f"{url}/lit-tokens")
@@ -135,7 +137,7 @@ def _bench_tokens(tokens: np.ndarray, scratch: Path, url: str, cores: int, round
 
 def _bench_start(tokens: np.ndarray, scratch: Path, url: str, rounds: int) -> None:
     def first_batch(place: str, share: float, cache: Path) -> None:
-        loader = _token_loader(place, cache)
+        loader = _token_loader(place, 1, cache)
         position = int(share * len(loader)) * BATCH
         loader.load_state_dict(loader.state_dict() | {"position": position})
         next(iter(loader))

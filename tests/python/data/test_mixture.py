@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dlrt
-from dlrt.data import Mixture, Tensors
+from dlrt.data import Mixture, Tensors, Tokens
 from loading import Drawing, assert_resumes_at_every_step, merged
 
 SIZES = 7, 30, 11
@@ -82,6 +82,45 @@ def test_an_order_that_would_never_reach_some_samples_is_refused():
         dlrt.DataLoader(mixture, sampler=torch.utils.data.RandomSampler(mixture))
     with pytest.raises(ValueError, match="its own order"):
         dlrt.DataLoader(torch.utils.data.Subset(mixture, range(9)))
+    with pytest.raises(ValueError, match="its own order"):
+        dlrt.DataLoader(torch.utils.data.ConcatDataset([mixture]))
+    with pytest.raises(ValueError, match="its own order"):
+        list(torch.utils.data.DataLoader(mixture))
+
+
+def test_a_plain_torch_loader_becomes_one_that_mixes():
+    theirs = torch.utils.data.DataLoader(Mixture(sources(), [1, 1, 1]), 1, shuffle=True)
+    loader = dlrt.DataLoader.from_torch(theirs)
+    assert_each_goes_through_its_own_epochs([v for _ in range(5) for v in values(loader)])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_what_drop_last_leaves_out_comes_in_the_next_epoch(seed):
+    draws, seen, state = random.Random(seed), [], None
+    for _ in range(12):
+        mixture = Mixture(sources(), [1, 1, 1], 23)
+        loader = dlrt.DataLoader(mixture, draws.choice([4, 6, 9]), drop_last=True)
+        if state:
+            loader.load_state_dict(state)
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        seen += values(itertools.islice(batches, draws.randrange(1, 8)))
+        state = loader.state_dict()
+    for number, size in enumerate(SIZES):
+        own = [value % 100 for value in seen if value // 100 == number]
+        assert own == [turn % size for turn in range(len(own))]
+
+
+def test_files_of_one_length_may_move_but_not_change_places(tmp_path):
+    def loader(names):
+        for name in names:
+            (tmp_path / name).write_bytes(bytes(9))
+        return dlrt.DataLoader(Mixture([Tokens(tmp_path / name, 2, "uint8") for name in names]))
+
+    next(iter(first := loader("ab")))
+    (moved := loader("cd")).load_state_dict(first.state_dict())
+    assert moved.position == 1
+    with pytest.raises(RuntimeError, match="Source 0 of the mixture"):
+        loader("ba").load_state_dict(first.state_dict())
 
 
 def test_native_sources_stay_native_and_others_give_the_same_batches():

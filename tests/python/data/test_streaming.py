@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -119,7 +120,7 @@ def test_the_order_of_a_stream_never_changes(bucket, tmp_path):
     for source in (tokens, Mixture([tokens, tokens], [2, 1], 100)):
         loader = dlrt.DataLoader(source, 10, True, seed=1)
         orders += [indices(loader), indices(loader)]
-    assert hashlib.sha256(repr(orders).encode()).hexdigest()[:16] == "85a15e8a2ac2c0f8"
+    assert hashlib.sha256(repr(orders).encode()).hexdigest()[:16] == "fd6e4204e1d6694f"
 
 
 def test_a_start_asks_for_no_more_with_ten_times_the_shards(bucket, link, tmp_path):
@@ -273,6 +274,109 @@ def test_mistakes_are_named(bucket, tmp_path):
     next(iter(local := stream(tmp_path / "a.bin", tmp_path)))
     with pytest.raises(RuntimeError, match="to or from S3"):
         stream(bucket, tmp_path).load_state_dict(local.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_each_window_takes_from_all_over_the_dataset_and_each_sample_comes_once(
+    bucket, tmp_path, seed
+):
+    count = random.Random(seed).randrange(1100, 1400)
+    put_tokens(bucket, 1, count)
+    tokens = Tokens(bucket, LENGTH, "int32", cache_dir=tmp_path)
+    loader = dlrt.DataLoader(tokens, 32, True, seed=seed)  # A window is 16 blocks of 2.
+    epochs = [indices(loader), indices(loader)]
+    assert epochs[0] != epochs[1]
+    for batches in epochs:
+        assert sorted(itertools.chain(*batches)) == list(range(count))
+        for batch in batches[:-1]:
+            assert all(abs(sum(i * 4 // count == q for i in batch) - 8) <= 2 for q in range(4))
+
+
+def test_a_small_dataset_comes_in_few_requests_and_only_from_its_position_on(
+    bucket, link, tmp_path
+):
+    put_tokens(bucket)
+    straight = stream(bucket, tmp_path / "a", limit=None)
+    link.transfers.clear()
+    first = iter(straight)
+    together([first], 192)
+    assert len(link.transfers) < 200  # Of 1,024 blocks.
+    state, expected = straight.state_dict(), together([first])
+    del straight, first
+    before, resumed = link.received, stream(bucket, tmp_path / "b", limit=None)
+    resumed.load_state_dict(state)
+    assert together([resumed]) == expected
+    assert link.received - before < 0.6 * BYTES
+
+
+def test_samples_in_any_other_order_are_downloaded_once_if_the_cache_holds_them(
+    bucket, link, tmp_path
+):
+    put_tokens(bucket, 1, 64)
+    tokens = Tokens(bucket, LENGTH, "int32", cache_dir=tmp_path)
+    part = torch.utils.data.Subset(tokens, range(63, 3, -1))
+    assert [x[0] for x, _ in part] == list(range(63, 3, -1))
+    link.transfers.clear()
+    seen = indices(torch.utils.data.DataLoader(part, 6, shuffle=True))
+    assert sorted(itertools.chain(*seen)) == list(range(4, 64)) and len(link.transfers) <= 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_plain_torch_loader_becomes_one_that_streams(bucket, tmp_path, ranks):
+    put_tokens(bucket, 1, 64)
+    tokens = Tokens(bucket, LENGTH, "int32", cache_dir=tmp_path)
+    for rank in range(ranks):
+        sampler = torch.utils.data.DistributedSampler(tokens, ranks, rank) if ranks > 1 else None
+        theirs = torch.utils.data.DataLoader(tokens, 4, sampler is None, sampler)
+        own = dlrt.DataLoader(tokens, 4, True, seed=3, rank=rank, world_size=ranks)
+        assert indices(dlrt.DataLoader.from_torch(theirs, seed=3)) == indices(own)
+
+
+def test_a_job_goes_on_when_its_folder_grows_and_is_indexed_again(bucket, tmp_path):
+    put_notes(bucket)
+    command("index", bucket)
+    opened = Shards(bucket, numbered, cache_dir=tmp_path)
+    s3.put(f"{bucket}/0-new.tar", tar_of({"x.txt": b"new"}))
+    assert command("index", bucket)[0] == 0
+    assert [number for number, _ in opened] == [*range(100)]
+
+
+def test_the_index_of_a_read_only_folder_may_be_elsewhere(bucket, tmp_path):
+    put_notes(folder := f"{bucket}/theirs")
+    with pytest.raises(RuntimeError, match="there is no index at"):
+        Shards(folder, index=(index := f"{bucket}/mine/notes.index"))
+    assert command("index", folder, "--out", f"{folder}/0.tar")[0] != 0
+    assert command("index", folder, "--out", index)[0] == 0
+    assert s3.keys(folder) == ["0.tar", "1.tar"]
+    shards = Shards(folder, numbered, cache_dir=tmp_path, index=index)
+    assert [number for number, _ in shards] == [*range(100)]
+    s3.client().delete_object(**s3.at(f"{folder}/1.tar"))
+    with pytest.raises(RuntimeError, match=r"1\.tar is missing"):
+        Shards(folder, index=index)
+
+
+def test_tokens_of_a_new_type_in_a_file_of_the_same_size_are_an_error(bucket, tmp_path):
+    def put(tokens):
+        np.save(file := io.BytesIO(), tokens)
+        s3.put(f"{bucket}/a.npy", file.getvalue())
+
+    put(np.arange(80, dtype=np.uint16))
+    command("index", bucket)
+    assert Tokens(bucket, 4, cache_dir=tmp_path)[1][0].tolist() == [4, 5, 6, 7]
+    put(np.arange(40, dtype=np.uint32))
+    with pytest.raises(RuntimeError, match=r"a\.npy has changed"):
+        list(dlrt.DataLoader(Tokens(bucket, 4, cache_dir=tmp_path), 2))
+
+
+def test_a_mixture_needs_room_for_all_that_share_a_cache(bucket, tmp_path):
+    put_tokens(bucket, 1, 64)
+    a, b, c = (
+        Tokens(bucket, LENGTH, "int32", cache_dir=tmp_path / name, cache_bytes=60_000)
+        for name in "aac"
+    )
+    assert len(Mixture([a, c])) == len(Mixture([a, b], [1, 0])) == 128
+    with pytest.raises(ValueError, match="need at least 98304 bytes"):
+        Mixture([a, b])
 
 
 @pytest.mark.slow
