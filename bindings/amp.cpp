@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "c10d/collectives.h"
 #include "dlrt/mixed_precision.h"
 
 namespace dlrt::bindings {
@@ -36,14 +37,16 @@ void bind_amp(py::module_& module) {
       .def(py::init([](int64_t size, decltype(Parallelism::sum) sum,
                        decltype(Parallelism::set_sync) set_sync,
                        decltype(Parallelism::synced) synced, decltype(Parallelism::shards) shards,
-                       decltype(Parallelism::box) box, std::optional<c10::Device> device) {
+                       decltype(Parallelism::box) box, std::optional<c10::Device> device,
+                       const std::optional<std::string>& group) {
         return Parallelism{size,
                            std::move(sum),
                            std::move(set_sync),
                            std::move(synced),
                            std::move(shards),
                            std::move(box),
-                           device};
+                           device,
+                           group ? collectives_of(*group) : Collectives()};
       }));
 
   py::enum_<LayerWatch::Depth>(module, "WatchDepth")
@@ -59,18 +62,25 @@ void bind_amp(py::module_& module) {
                        decltype(Options::named_parameters) named_parameters,
                        decltype(Options::statistics) statistics, Parallelism parallelism,
                        bool track_norm, decltype(LayerWatch::set) watch_layers,
-                       decltype(LayerWatch::take_first) take_first) {
-        return std::make_shared<MixedPrecision>(
-            std::move(optimizers), Options{dtype,
-                                           native_bf16,
-                                           accumulate,
-                                           clip_norm,
-                                           std::move(scheduler),
-                                           std::move(named_parameters),
-                                           std::move(statistics),
-                                           std::move(parallelism),
-                                           track_norm,
-                                           {std::move(watch_layers), std::move(take_first)}});
+                       decltype(LayerWatch::take_first) take_first,
+                       const std::shared_ptr<Stateful>& loader, decltype(Options::buffers) buffers,
+                       decltype(Options::seed) seed) {
+        Options options{dtype,
+                        native_bf16,
+                        accumulate,
+                        clip_norm,
+                        std::move(scheduler),
+                        std::move(named_parameters),
+                        std::move(statistics),
+                        std::move(parallelism),
+                        track_norm,
+                        {std::move(watch_layers), std::move(take_first)},
+                        std::dynamic_pointer_cast<MicroBatchLoader>(loader),
+                        std::move(buffers),
+                        std::move(seed)};
+        return run([&] {
+          return std::make_shared<MixedPrecision>(std::move(optimizers), std::move(options));
+        });
       }))
       .def("dtype", &MixedPrecision::dtype)
       .def("device", &MixedPrecision::device)
@@ -79,6 +89,7 @@ void bind_amp(py::module_& module) {
              return std::shared_ptr<GradScaler>(self, &self->scaler());
            })
       .def("grad_norm", &MixedPrecision::grad_norm)
+      .def("loss", &MixedPrecision::loss)
       .def("skipped_steps", running(&MixedPrecision::skipped_steps))
       .def("before_forward", running(&MixedPrecision::before_forward))
       .def("backward", running(&MixedPrecision::backward))

@@ -34,9 +34,11 @@ void bind_order(py::module_& module) {
       .def(py::init([](int64_t batch_size, bool shuffle, uint64_t seed, bool drop_last, bool pad,
                        int64_t rank, int64_t world_size, int64_t num_workers,
                        int64_t prefetch_factor, c10::Device device, bool pin_memory,
-                       std::optional<int64_t> global_batch_size, int64_t job_rank) {
+                       std::optional<int64_t> global_batch_size, int64_t job_rank,
+                       std::optional<int64_t> micro_batch_size) {
         return validated({batch_size, shuffle, seed, drop_last, pad, rank, world_size, num_workers,
-                          prefetch_factor, device, pin_memory, global_batch_size, job_rank});
+                          prefetch_factor, device, pin_memory, global_batch_size, job_rank,
+                          micro_batch_size});
       }))
       .def("__reduce__",
            [](const LoaderOptions& self) {
@@ -44,8 +46,8 @@ void bind_order(py::module_& module) {
                  py::type::of<LoaderOptions>(),
                  py::make_tuple(self.batch_size, self.shuffle, self.seed, self.drop_last, self.pad,
                                 self.rank, self.world_size, self.num_workers, self.prefetch_factor,
-                                self.device, self.pin_memory, self.global_batch_size,
-                                self.job_rank));
+                                self.device, self.pin_memory, self.global_batch_size, self.job_rank,
+                                self.micro_batch_size));
            })
       .def_readonly("batch_size", &LoaderOptions::batch_size)
       .def_readonly("shuffle", &LoaderOptions::shuffle)
@@ -55,9 +57,21 @@ void bind_order(py::module_& module) {
       .def_readonly("num_workers", &LoaderOptions::num_workers)
       .def_readonly("prefetch_factor", &LoaderOptions::prefetch_factor)
       .def_readonly("device", &LoaderOptions::device)
+      .def_readonly("micro_batch_size", &LoaderOptions::micro_batch_size)
       .def_property_readonly("global_size", &global_size)
-      .def("batch_count",
-           [](const LoaderOptions& self, int64_t length) { return batch_count(length, self); })
+      .def("batch_count", [](const LoaderOptions& self, int64_t length,
+                             bool in_lockstep) { return batch_count(length, self, in_lockstep); })
+      .def("step_count",
+           [](const LoaderOptions& self, int64_t length) { return step_count(length, self); })
+      .def("upcoming_key", [](const LoaderOptions& self, const Cursor& at,
+                              int64_t length) { return upcoming_key(at, length, self); })
+      .def("batch_at",
+           [](const LoaderOptions& self, const Cursor& at, int64_t length) {
+             const std::optional<Slice> slice = slice_at(at, length, self);
+             return slice ? std::optional(std::tuple(slice->begin, slice->count, slice->next,
+                                                     at.after(*slice)))
+                          : std::nullopt;
+           })
       .def("slice_at", [](const LoaderOptions& self, int64_t position, int64_t length) {
         const std::optional<Slice> slice = slice_at(position, length, self);
         return slice ? std::optional(std::tuple(slice->begin, slice->count, slice->next))
@@ -74,19 +88,21 @@ void bind_order(py::module_& module) {
         return indices;
       });
   module.def("derive", &derive);
-  module.def("batch_key", &batch_key);
   module.def("take_seed", &take_seed);
   module.attr("MOST_BATCHES_AHEAD") = ReadAhead::most_batches;
 
   py::class_<Cursor>(module, "Cursor")
       .def("moved_to", &Cursor::moved_to)
+      .def_readonly("turn", &Cursor::turn)
+      .def_readonly("in_lockstep", &Cursor::in_lockstep)
       .def_readonly("salt", &Cursor::salt)
       .def_readonly("seed", &Cursor::seed)
       .def_readonly("epoch", &Cursor::epoch)
       .def_readonly("position", &Cursor::position);
 
   using Stream = Progress::Stream;
-  py::class_<Progress, Stateful, std::shared_ptr<Progress>>(module, "Progress")
+  py::class_<Progress, Stateful, std::shared_ptr<Progress>>(module, "Progress",
+                                                            py::multiple_inheritance())
       .def(py::init<const LoaderOptions&, int64_t>())
       .def(py::init([](const LoaderOptions& options, decltype(Stream::save) save,
                        decltype(Stream::load) load, decltype(Stream::mismatches) mismatches) {
@@ -135,7 +151,7 @@ void bind_transport(py::module_& module) {
              PythonReader reader(given);
              return self.next(token, reader);
            })
-      .def("delivered_at", [](const Iteration& self) { return self.delivered_at(); })
+      .def("key", &Iteration::key)
       .def("interrupt", &Iteration::interrupt);
 
   py::class_<Sender>(module, "Sender")
@@ -174,7 +190,8 @@ void bind_loader(py::module_& module) {
       .def("samples_per_second", &LoaderStats::samples_per_second)
       .def("wait_share", &LoaderStats::wait_share);
 
-  py::class_<DataLoader, Stateful, std::shared_ptr<DataLoader>>(module, "DataLoader")
+  py::class_<DataLoader, Stateful, std::shared_ptr<DataLoader>>(module, "DataLoader",
+                                                                py::multiple_inheritance())
       .def(py::init([](const std::shared_ptr<data::Source>& source, const LoaderOptions& options) {
         return make_threaded<DataLoader>(source, options);
       }))

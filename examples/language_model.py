@@ -1,7 +1,8 @@
 """Trains a small transformer on the bytes of text files. Stop it in any way, and run it again.
 
 Several files are mixed, and each may be an s3:// URL, which is streamed.
-Under torchrun it trains on all ranks, and may resume on another number of them.
+Under torchrun it trains on all ranks, and may resume on another number of them. Without FSDP, it
+ends on the same bits.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from tqdm import tqdm
 import dlrt
 
 CONTEXT, WIDTH = 64, 96
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Transformer(nn.Module):
@@ -46,6 +48,8 @@ parser.add_argument("--checkpoints", default="runs/language_model")
 parser.add_argument("--mirror", help="a folder or an s3:// prefix that outlives this disk")
 parser.add_argument("--steps", type=int, default=2000)
 parser.add_argument("--workers", type=int, default=1, help="may change between restarts")
+parser.add_argument("--micro-batch", type=int, default=4, help="of the 16 samples of a step")
+parser.add_argument("--dtype", choices=DTYPES, help="default: the device's best")
 parser.add_argument("--dropout", type=float, default=0.05)
 parser.add_argument("--parallel", choices=["ddp", "fsdp"], default="ddp", help="for several ranks")
 args = parser.parse_args()
@@ -60,7 +64,12 @@ try:
 except (OSError, RuntimeError, ValueError) as error:
     raise SystemExit(error) from None
 loader = dlrt.DataLoader(
-    windows, global_batch_size=16, shuffle=True, num_workers=args.workers, device=world.device
+    windows,
+    global_batch_size=16,
+    micro_batch_size=args.micro_batch,
+    shuffle=True,
+    num_workers=args.workers,
+    device=world.device,
 )
 
 transformer = Transformer(args.dropout).to(world.device)
@@ -73,11 +82,17 @@ elif world.size > 1:
     mesh = distributed.device_mesh.init_device_mesh(world.device.type, (world.size,))
     for module in [*transformer.layers, model]:
         fully_shard(module, mesh=mesh)
-torch.manual_seed(1 + world.rank)  # Each rank drops out other units.
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
-amp = dlrt.MixedPrecision(model, optimizer, scheduler=scheduler, clip_norm=1.0)
+amp = dlrt.MixedPrecision(
+    model,
+    optimizer,
+    dtype=DTYPES.get(args.dtype),
+    scheduler=scheduler,
+    loader=loader,
+    clip_norm=1.0,
+)
 recent_loss = torch.zeros((), device=world.device)
 checkpoints = dlrt.CheckpointManager(
     args.checkpoints,
@@ -101,11 +116,9 @@ with checkpoints, tqdm(total=args.steps, initial=checkpoints.restore(), disable=
         for x, y in loader:
             with amp.autocast():
                 loss = nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
-            amp.backward(loss, weight=len(x))  # Ranks may have unequal shares of the batch.
-            totals = torch.stack([loss.detach(), loss.new_ones(())]) * len(x)
-            if world.size > 1:
-                distributed.all_reduce(totals)
-            recent_loss.lerp_(totals[0] / totals[1], max(0.1, 1 / (checkpoints.current_step + 1)))
+            if not amp.backward(loss):
+                continue  # More micro-batches of this step follow.
+            recent_loss.lerp_(amp.loss, max(0.1, 1 / (checkpoints.current_step + 1)))
             checkpoints.step()
             bar.update()
             if checkpoints.done:

@@ -1,7 +1,8 @@
 """Trains a small convolutional network on MNIST. Stop it in any way, and run it again.
 
 DATA_DIR holds MNIST's idx files, gzipped or not. With only the t10k pair there, its first 8,000
-images are trained on and the last 2,000 are held out. It runs alone, or under a launcher with DDP.
+images are trained on and the last 2,000 are held out. It runs alone or under a launcher, and
+ends on the same bits however the number of ranks changes.
 """
 
 import argparse
@@ -72,7 +73,8 @@ def main() -> None:
     parser.add_argument("--checkpoints", default="runs/mnist")
     parser.add_argument("--mirror", help="a directory that outlives this host, or s3://…")
     parser.add_argument("--dtype", choices=DTYPES, help="default: the device's best")
-    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches a step")
+    parser.add_argument("--batch", type=int, default=32, help="the samples of a step")
+    parser.add_argument("--micro-batch", type=int, default=8, help="the samples of a forward pass")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--compile", nargs="?", const="inductor", metavar="BACKEND")
     args = parser.parse_args()
@@ -82,22 +84,26 @@ def main() -> None:
     torch.backends.cudnn.deterministic = True
 
     training, held_out = read_mnist(args.data)
-    loader = dlrt.DataLoader(training, batch_size=32, shuffle=True, seed=0, device=world.device)
+    loader = dlrt.DataLoader(
+        training,
+        global_batch_size=args.batch,
+        micro_batch_size=args.micro_batch,
+        shuffle=True,
+        seed=0,
+        device=world.device,
+    )
     test_loader = dlrt.DataLoader(held_out, batch_size=500, pad=False, device=world.device)
 
-    model = network = make_model().to(world.device)
-    if world.size > 1:
-        model = nn.parallel.DistributedDataParallel(network)
-        torch.manual_seed(1 + world.rank)  # Each rank drops out other units.
+    model = make_model().to(world.device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    steps = math.ceil(args.epochs * len(loader) / args.accumulate)
+    steps = args.epochs * loader.steps_per_epoch
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=2e-2, total_steps=steps)
     amp = dlrt.MixedPrecision(
         model,
         optimizer,
         dtype=DTYPES.get(args.dtype),
         scheduler=scheduler,
-        accumulate=args.accumulate,
+        loader=loader,  # With it, amp adds up the ranks' gradients, so DDP is not needed.
         clip_norm=1.0,
     )
     forward = torch.compile(model, backend=args.compile) if args.compile else model
@@ -115,7 +121,7 @@ def main() -> None:
     @torch.no_grad()
     def evaluate() -> float:
         model.eval()
-        right = torch.stack([(network(x).argmax(dim=1) == y).sum() for x, y in test_loader]).sum()
+        right = torch.stack([(model(x).argmax(dim=1) == y).sum() for x, y in test_loader]).sum()
         model.train()
         if world.size > 1:
             torch.distributed.all_reduce(right)
@@ -127,8 +133,8 @@ def main() -> None:
             for x, y in loader:
                 with amp.autocast():
                     loss = nn.functional.cross_entropy(forward(x), y)
-                meter.record(loss=loss)
                 if amp.backward(loss):
+                    meter.record(loss=amp.loss)
                     checkpoints.step()
             with checkpoints.evaluating() as saved:
                 saved.record(accuracy=evaluate())

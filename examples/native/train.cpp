@@ -56,22 +56,25 @@ void train(const mnist::Path& data, const mnist::Path& run) {
   // Batches that depend only on the seed, the epoch and the position.
   const auto [training, held_out] = mnist::read(data);
   const auto loader = std::make_shared<dlrt::DataLoader>(
-      training, dlrt::LoaderOptions{.batch_size = 32, .shuffle = true, .device = world.device});
+      training,
+      dlrt::LoaderOptions{
+          .shuffle = true, .device = world.device, .global_batch_size = 32, .micro_batch_size = 8});
 
   nn::Sequential network = make_network();
   network->to(world.device);
-  dlrt::DistributedDataParallel model(network);            // Alone, it only passes the call on.
-  if (world.size > 1) torch::manual_seed(1 + world.rank);  // Each rank drops out other units.
+  dlrt::DistributedDataParallel model(network);  // Alone, it only passes the call on.
 
-  // From the loss to the update, in the device's best precision.
+  // From the loss to the update, in the device's best precision, and with the same bits on any
+  // number of ranks.
   dlrt::FusedAdamW optimizer(network->parameters());
   const auto scheduler = std::make_shared<dlrt::LRScheduler>(
-      optimizer, dlrt::one_cycle_lr(2e-2, epochs * loader->size()));
+      optimizer, dlrt::one_cycle_lr(2e-2, epochs * loader->steps_per_epoch()));
   const auto amp = std::make_shared<dlrt::MixedPrecision>(
       network.ptr(), optimizer,
       dlrt::MixedPrecisionOptions{.clip_norm = 1.0,
                                   .scheduler = [scheduler] { scheduler->step(); },
-                                  .parallelism = model.parallelism()});
+                                  .parallelism = model.parallelism(),
+                                  .loader = loader});
 
   // Everything that changes, under the names that examples/mnist.py uses.
   const auto meter = std::make_shared<dlrt::Meter>(
@@ -96,8 +99,9 @@ void train(const mnist::Path& data, const mnist::Path& run) {
         const dlrt::Autocast autocast = amp->autocast();
         loss = nn::functional::cross_entropy(model.forward(batch[0]), batch[1]);
       }
-      meter->record("loss", loss);
-      if (amp->backward(loss)) checkpoints.step();  // After a notice, saves and throws Preempted.
+      if (!amp->backward(loss)) continue;
+      meter->record("loss", amp->loss());
+      checkpoints.step();  // After a notice, saves and throws Preempted.
     }
     const dlrt::SaveHandle saved = checkpoints.begin_evaluating();
     saved.record({{"accuracy", accuracy(network, held_out, world)}});

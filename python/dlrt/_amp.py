@@ -1,8 +1,10 @@
 import functools
+import random
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -10,7 +12,8 @@ from torch.optim import Optimizer
 from dlrt import _C
 from dlrt._checks import as_float, as_int
 from dlrt._layers import LayerWatch
-from dlrt._parallel import offloaded_from, parallelism
+from dlrt._loader import DataLoader
+from dlrt._parallel import offloaded_from, parallelism, take_over_sums
 from dlrt._scaler import GradScaler, optimizer_ref
 from dlrt._state import shards
 from dlrt._state.adapter import Native
@@ -45,6 +48,9 @@ class MixedPrecision(Native):
             bf16 on a GPU of compute capability 8 or higher, and fp16 on an older GPU.
         scheduler: A learning rate scheduler, or a list of them, to step after each update.
         accumulate: The number of micro-batches in each update (the accumulation window).
+        loader: In place of `accumulate`, a `dlrt.DataLoader` with a `micro_batch_size`. Each of its
+            global batches is one update, whose bits do not depend on the number of ranks. The
+            loader then seeds the global generators for each micro-batch.
         clip_norm: If given, gradients are clipped to this total norm before each update.
         track_norm: Whether to compute `grad_norm` even without `clip_norm`.
 
@@ -63,6 +69,7 @@ class MixedPrecision(Native):
         dtype: torch.dtype | None = None,
         scheduler: Any = None,
         accumulate: int = 1,
+        loader: DataLoader | None = None,
         clip_norm: float | None = None,
         track_norm: bool = False,
     ) -> None:
@@ -81,6 +88,10 @@ class MixedPrecision(Native):
                 "ReduceLROnPlateau needs a metric, so MixedPrecision cannot step it. Leave it out "
                 "of scheduler=, and step it yourself after evaluating."
             )
+        if not isinstance(loader, DataLoader | None):
+            raise TypeError(f"loader must be a dlrt.DataLoader, not a {type(loader).__name__}")
+        if loader is not None:
+            take_over_sums(model)
         norms = [m for m in model.modules() if getattr(m, "running_var", None) is not None]
 
         def advance() -> None:
@@ -108,6 +119,9 @@ class MixedPrecision(Native):
             bool(track_norm),
             layers.set,
             layers.take_first,
+            None if loader is None else loader._native,
+            None if loader is None else _other_buffers(model, norms),
+            _seed_numpy_and_python,
         )
         self._device_type = self._native.device().type
         self._dtype = self._native.dtype()
@@ -134,6 +148,11 @@ class MixedPrecision(Native):
         return self._native.grad_norm()
 
     @property
+    def loss(self) -> torch.Tensor:
+        """With a `loader`, the mean loss of the last update's global batch, alike on all ranks."""
+        return self._native.loss()
+
+    @property
     def skipped_steps(self) -> int:
         """The number of updates skipped in the whole run. Reading it may wait for the GPU."""
         return self._native.skipped_steps()
@@ -150,7 +169,7 @@ class MixedPrecision(Native):
         return kind(self._device_type, self._dtype)
 
     def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None) -> bool:
-        """Runs the backward pass of one micro-batch, and updates after every `accumulate` calls.
+        """Runs the backward pass of one micro-batch, and updates at the end of a window.
 
         The update uses the mean of the micro-batches' losses, over all ranks.
 
@@ -190,6 +209,28 @@ class MixedPrecision(Native):
 
 def _call(function: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
     return function(*args, **kwargs)
+
+
+def _other_buffers(model: nn.Module, norms: list[nn.Module]) -> Callable[[], list[Any]] | None:
+    """Not those that are left out of a state_dict, which are caches that may grow on one rank."""
+    skipped = {(id(norm), name) for norm in norms for name in _STATISTICS}
+    places = [
+        (module._buffers, name)
+        for module in model.modules()
+        for name in module._buffers
+        if name not in module._non_persistent_buffers_set and (id(module), name) not in skipped
+    ]
+
+    def buffers() -> list[Any]:
+        found = (owner[name] for owner, name in places)
+        return [each for each in found if each is not None and not shards.is_sharded(each)]
+
+    return buffers if places else None
+
+
+def _seed_numpy_and_python(key: int) -> None:
+    np.random.seed(key % 2**32)
+    random.seed(key)
 
 
 def _listed(value: Any) -> list[Any]:

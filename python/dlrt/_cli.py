@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
 
     drill = commands.add_parser(
         "drill",
-        usage="%(prog)s [--kills N] [--notices N] [--lose-disk] [options] -- COMMAND...",
+        usage="%(prog)s [--kills N] [--notices N] [--lose-disk] [--resize] [options] -- COMMAND...",
         help="rehearse interruptions on a training script",
         description="Runs COMMAND uninterrupted, then again with SIGKILLs and spot notices, and "
         "compares the final states bit for bit. {dir} in COMMAND becomes a fresh checkpoint "
@@ -45,6 +45,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     drill.add_argument("--lose-disk", action="store_true", help="wipe {dir} at each interruption")
     drill.add_argument("--mirror", metavar="URL", help="put {mirror} under this s3:// prefix")
+    drill.add_argument(
+        "--resize", action="store_true", help="change the number of ranks at each interruption"
+    )
+    drill.add_argument(
+        "--ranks",
+        type=_counts,
+        metavar="N,N",
+        help="the numbers of ranks that --resize changes among (default: 1,2,3,4)",
+    )
     drill.add_argument("command", nargs="+", metavar="COMMAND")
 
     _storage.add_commands(commands)
@@ -55,6 +64,13 @@ def _parser() -> argparse.ArgumentParser:
     _smoke.add_command(commands)
     bench.add_command(commands)
     return parser
+
+
+def _counts(text: str) -> list[int]:
+    counts = list(dict.fromkeys(map(at_least(1), text.split(","))))
+    if len(counts) < 2:
+        raise argparse.ArgumentTypeError(f"needs two numbers or more, such as 1,2,4, not {text}")
+    return counts
 
 
 def _drill(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
@@ -68,7 +84,10 @@ def _drill(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--mirror takes an s3:// prefix. Without it, the mirror is a directory.")
     if args.kills + args.notices == 0:
         parser.error("a drill needs at least one kill or notice")
-    options = Options(args.kills, args.notices, args.seed, args.dir, args.lose_disk, args.mirror)
+    ranks = args.ranks or ((1, 2, 3, 4) if args.resize else ())
+    options = Options(
+        args.kills, args.notices, args.seed, args.dir, args.lose_disk, args.mirror, ranks
+    )
     return 0 if drill(args.command, options) else 1
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,18 @@ from dlrt import _C
 from dlrt._state import shards
 from dlrt._state.model import named_parameters
 from dlrt._world import rank_and_size
+
+_summed_exactly: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""Models whose gradients a MixedPrecision with a loader adds, with no help from DDP."""
+
+
+def take_over_sums(model: nn.Module) -> None:
+    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        raise ValueError(
+            "SyncBatchNorm normalizes over whichever micro-batches the ranks run at one time, so "
+            "its results depend on their number. With loader=, use BatchNorm or GroupNorm."
+        )
+    _summed_exactly.update(model.modules())
 
 
 def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
@@ -56,12 +69,15 @@ def parallelism(model: nn.Module) -> _C.Parallelism:
     def synced() -> bool:
         return all(wrapper.require_forward_param_sync for wrapper in wrappers)
 
+    name = (group or dist.group.WORLD).group_name if size > 1 else None  # type: ignore[union-attr]
     if sharded:
         gradients = functools.partial(_local_gradients, size)
-        return _C.Parallelism(size, add_up, None, None, gradients, _box, offloaded_from(model))
+        return _C.Parallelism(
+            size, add_up, None, None, gradients, _box, offloaded_from(model), name
+        )
     if wrappers:
-        return _C.Parallelism(size, add_up, set_sync, synced, None, None, None)
-    return _C.Parallelism(size, add_up, None, None, None, None, None)
+        return _C.Parallelism(size, add_up, set_sync, synced, None, None, None, name)
+    return _C.Parallelism(size, add_up, None, None, None, None, None, name)
 
 
 def _box(parameter: torch.Tensor) -> tuple[list[int], list[int]] | None:
@@ -87,7 +103,7 @@ def _local_gradients(size: int, parameters: list[Any]) -> list[tuple[torch.Tenso
 
 def settle_buckets(models: Iterable[nn.Module]) -> None:
     """Makes DDP sum in the same order after a restart. cpp/src/c10d/buckets.h says why."""
-    models = list(models)
+    models = [model for model in models if model not in _summed_exactly]
     if rank_and_size()[1] < 3 or not models:  # The sum of two is the same in either order.
         return
     wrappers = [wrapper for model in models for wrapper in _wrappers(model)]

@@ -83,6 +83,34 @@ def replicas():
     assert_same(run(), run(3))
 
 
+def global_batches():
+    """Two ranks, with two and one of three micro-batches, against one rank alone."""
+    groups = [dist.new_group([rank]) for rank in range(2)]
+
+    def run(group=None):
+        torch.manual_seed(0)
+        layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 5)
+        model = nn.Sequential(*layers).to(world.device)
+        model = nn.parallel.DistributedDataParallel(model, process_group=group)
+        loader = dlrt.DataLoader(
+            dlrt.data.Tensors(torch.randn(40, 8)),
+            global_batch_size=12,
+            micro_batch_size=4,
+            seed=0,
+            device=world.device,
+            **(dict(rank=0, world_size=1) if group else {}),
+        )
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+        amp = dlrt.MixedPrecision(model, optimizer, loader=loader, clip_norm=0.1)
+        for (x,) in loader:
+            with amp.autocast():
+                loss = model(x).float().square().mean()
+            amp.backward(loss, weight=x[0, 0].abs())
+        return snapshot(dict(model=model, optimizer=optimizer))
+
+    assert_same(run(), run(groups[world.rank]))
+
+
 def poll():
     model = sharded()
     watcher = dlrt.SpotWatcher()

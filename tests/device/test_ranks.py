@@ -25,6 +25,11 @@ def test_ddp_resumes_inside_a_window_to_the_same_bits(rig, tmp_path):
     assert codes == [0, 0], "\n".join(outputs)
 
 
+def test_global_batches_give_the_bits_of_one_rank(rig, tmp_path):
+    codes, outputs = on_two_ranks(rig, "global_batches", tmp_path)
+    assert codes == [0, 0], "\n".join(outputs)
+
+
 def test_a_notice_in_a_sharded_evaluation_stops_all_ranks_at_one_poll(rig, tmp_path):
     codes, outputs = on_two_ranks(rig, "poll", tmp_path)
     assert codes == [75, 75], "\n".join(outputs)

@@ -29,11 +29,11 @@ def test_the_native_example_learns_mnist_under_a_drill_and_python_can_finish_its
     train = build / "train"
 
     counts = ["--kills", 10, "--notices", 5] if FULL_DRILL else ["--kills", 1, "--notices", 1]
-    two_ranks = ["env", "CUDA_VISIBLE_DEVICES=", *torchrun(2, "--no-python")]
-    for launcher in ([], two_ranks) if FULL_DRILL else ([],):
-        output = dlrt_command("drill", *counts, "--seed", 0, "--", *launcher, train, mnist, "{dir}")
-        straight, interrupted = accuracies(output)
-        assert straight == interrupted >= 96
+    counts += ["--resize"] if FULL_DRILL else ["--ranks", "1,3"]
+    launcher = ["env", "CUDA_VISIBLE_DEVICES=", *torchrun(1, "--no-python")]
+    output = dlrt_command("drill", *counts, "--seed", 0, "--", *launcher, train, mnist, "{dir}")
+    straight, interrupted = accuracies(output)
+    assert straight == interrupted >= 96
 
     run, example = tmp_path / "run", [sys.executable, ROOT / "examples" / "mnist.py", mnist]
     with subprocess.Popen([train, mnist, run]) as native:

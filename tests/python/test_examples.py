@@ -38,7 +38,7 @@ def drilled(measure, kills, notices, script, *args, launcher=(), drill=()):
 
 
 @long_form
-@pytest.mark.parametrize("options", ["--dtype fp32", "--dtype bf16", "--dtype fp16 --accumulate 3"])
+@pytest.mark.parametrize("options", ["--dtype fp32", "--dtype bf16", "--dtype fp16 --batch 96"])
 def test_mnist_reaches_96_percent_under_a_drill(mnist, options):
     assert drilled("accuracy", *COUNTS, "mnist.py", mnist, *options.split()) >= 96
 
@@ -55,11 +55,31 @@ def test_mnist_ends_on_the_same_bits_when_each_interruption_takes_the_disk(
     options = [mnist, "--mirror", "{mirror}", "--epochs", 3 if FULL_DRILL else 2]
     launcher = []
     if nodes == 1:
-        options += ["--dtype", "fp16", "--accumulate", 3]
+        options += ["--dtype", "fp16", "--batch", 96]
     else:
         launcher += ["env", "CUDA_VISIBLE_DEVICES=", *torchrun(nodes, "--no-python")]
         launcher += ["sh", "-c", 'exec "$@" --checkpoints "$0/node-$RANK"', "{dir}"]
     assert drilled("accuracy", *COUNTS, "mnist.py", *options, launcher=launcher, drill=drill) >= 96
+
+
+def resizing():
+    """Three interruptions take the run through 4, 3, 2 and 1 ranks."""
+    return dict(
+        launcher=["env", "CUDA_VISIBLE_DEVICES=", *torchrun(1, "--no-python")], drill=["--resize"]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["fp32", pytest.param("fp16", marks=long_form)])
+def test_mnist_ends_on_the_same_bits_while_the_number_of_ranks_changes(mnist, dtype):
+    options = mnist, "--epochs", 1, "--batch", 120, "--micro-batch", 24, "--dtype", dtype
+    assert drilled("accuracy", 1, 2, "mnist.py", *options, **resizing()) >= 90
+
+
+@long_form
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_the_language_model_ends_on_the_same_bits_while_the_number_of_ranks_changes(text, dtype):
+    options = text, "--steps", 40, "--micro-batch", 3, "--dtype", dtype
+    assert drilled("loss", 1, 2, "language_model.py", *options, **resizing()) < 4.5
 
 
 def on_s3(request, ranks):
@@ -143,7 +163,7 @@ def test_the_language_model_learns_from_a_mixture_on_s3_when_the_disk_is_lost(
 def run_language_model(text, run, parallel, notice_at):
     """Returns the running loss at each step."""
     sys.argv[1:] = [str(text), "--checkpoints", str(run)]
-    sys.argv += ["--steps", "6", "--dropout", "0", "--workers", "0", "--parallel", parallel]
+    sys.argv += ["--steps", "6", "--workers", "0", "--parallel", parallel]
     warnings.filterwarnings("ignore", "(?s).*different set-up")
     step, losses = dlrt.CheckpointManager.step, []
 
@@ -171,7 +191,8 @@ def test_the_language_model_goes_on_from_two_ranks_on_one_and_on_three(tmp_path,
     assert before == straight[:3]
     for ranks in (1, 3):
         run = shutil.copytree(tmp_path / "run", tmp_path / str(ranks))
-        assert losses(ranks, run) == pytest.approx(straight[3:], rel=1e-5)
+        rounding = 1e-5 if parallel == "fsdp" else 0
+        assert losses(ranks, run) == pytest.approx(straight[3:], rel=rounding, abs=0)
 
 
 def test_the_demo_learns_under_a_drill():

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "dlrt/micro_batch.h"
 #include "dlrt/source.h"
 #include "dlrt/stateful.h"
 #include "dlrt/world.h"
@@ -35,6 +36,9 @@ struct LoaderOptions {
   /// With a `world_size` of 1, each rank of a job has data of its own, and this gives it draws of
   /// its own too.
   int64_t job_rank = current_world().rank;
+  /// Cuts each global batch into micro-batches of this size, and gives this rank its share of them
+  /// one by one. They are the same on any number of ranks. See `MixedPrecisionOptions::loader`.
+  std::optional<int64_t> micro_batch_size;
 };
 
 /// A seed that follows from the state of torch's CPU generator, or of the given one, and that
@@ -58,7 +62,7 @@ using Batch = std::vector<at::Tensor>;
 
 /// Batches in an order that depends only on the seed and the epoch, from any position at once.
 /// Calls from several threads are safe, and run one at a time.
-class DataLoader final : public Stateful {
+class DataLoader final : public Stateful, public MicroBatchLoader {
  public:
   DataLoader(std::shared_ptr<const data::Source> source, const LoaderOptions& options = {});
   ~DataLoader() override;
@@ -71,16 +75,21 @@ class DataLoader final : public Stateful {
   /// The batch that comes next, without using it up.
   Batch peek();
   /// A seed for the batch that `next` or `peek` gave last, as for `data::BatchMix`. It depends only
-  /// on the loader's seed, the epoch, the position and the rank.
+  /// on the loader's seed, the epoch, the position, and the rank or the micro-batch.
   uint64_t batch_key() const;
 
-  int64_t size() const;  ///< This rank's batches in a whole epoch.
+  int64_t size() const;             ///< This rank's batches in a whole epoch.
+  int64_t steps_per_epoch() const;  ///< Its global batches, on any number of ranks.
   int64_t epoch() const;
   int64_t position() const;  ///< Samples of this epoch that all ranks together have been handed.
   /// Goes to the start of an epoch, unless a restore has just put the loader inside that one.
   void set_epoch(int64_t epoch);
   /// Since construction, or since the last call with `reset`.
   LoaderStats stats(bool reset = false);
+
+  void attach(std::weak_ptr<const Listener> listener, bool in_lockstep, int64_t rank,
+              int64_t size) override;
+  void end_global_batch() override;
 
   Value state_dict() const override;
   void load_state_dict(const Value& state) override;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "dlrt/grad_scaler.h"
+#include "dlrt/micro_batch.h"
 
 namespace torch::nn {
 class Module;
@@ -32,6 +33,19 @@ class Autocast {
   c10::ScalarType previous_dtype_;
 };
 
+/// The collectives that only move bytes. Each starts one, and returns a function that waits for it.
+struct Collectives {
+  using Wait = std::function<void()>;
+
+  int64_t rank = 0;  ///< This process's, in their group.
+  /// The sizes count elements, for each rank in turn.
+  std::function<Wait(at::Tensor into, at::Tensor from, std::vector<int64_t> into_sizes,
+                     std::vector<int64_t> from_sizes)>
+      all_to_all;
+  std::function<Wait(at::Tensor into, at::Tensor from)> all_gather;  ///< In the ranks' order.
+  std::function<Wait(at::Tensor tensor)> broadcast;                  ///< From rank 0.
+};
+
 /// How a model is spread over ranks. `DistributedDataParallel::parallelism` gives one.
 struct Parallelism {
   int64_t size = 1;                            ///< The number of ranks.
@@ -51,6 +65,7 @@ struct Parallelism {
   std::function<std::optional<Box>(const at::Tensor& parameter)> box;
   /// Where it computes, if its shards are offloaded to the CPU.
   std::optional<c10::Device> device;
+  Collectives collectives;  ///< For `MixedPrecisionOptions::loader`.
 };
 
 /// A way to see the results of a model's layers. Python's has hooks for that, and LibTorch's none.
@@ -81,6 +96,15 @@ struct MixedPrecisionOptions {
   Parallelism parallelism;  ///< How the model is spread over ranks. By default it is not.
   bool track_norm = false;  ///< Computes `grad_norm` even without `clip_norm`.
   LayerWatch layers;        ///< If set, an overflow's message names the layer that caused it.
+
+  /// In place of `accumulate`: a loader with a `micro_batch_size`. Each of its global batches is
+  /// one update, whose bits do not depend on the number of ranks. The loader then seeds torch's
+  /// generators for each micro-batch, and `backward` must be called once for each.
+  std::shared_ptr<MicroBatchLoader> loader;
+  /// With `loader`: the model's buffers that a forward pass may change, other than `statistics`.
+  std::function<std::vector<at::Tensor>()> buffers;
+  /// With `loader`: seeds any other generators that the model draws from.
+  std::function<void(uint64_t seed)> seed;
 };
 
 /// The part of a training step from the loss to the update: scales, accumulates, unscales, clips
@@ -92,8 +116,8 @@ class MixedPrecision final : public Stateful {
  public:
   /// Updates with all of `optimizers`. Throws `std::invalid_argument` if an option is out of range.
   explicit MixedPrecision(std::vector<OptimizerRef> optimizers, MixedPrecisionOptions options = {});
-  /// Takes `named_parameters`, `statistics` and `native_bf16` from the model, which must be on its
-  /// device. The optimizer must outlive this.
+  /// Takes `named_parameters`, `statistics`, `buffers` and `native_bf16` from the model, which must
+  /// be on its device. The optimizer must outlive this.
   MixedPrecision(const std::shared_ptr<torch::nn::Module>& model,
                  torch::optim::Optimizer& optimizer, MixedPrecisionOptions options = {});
   ~MixedPrecision() override;
@@ -118,6 +142,8 @@ class MixedPrecision final : public Stateful {
   /// The last window's gradient norm before clipping; undefined without `clip_norm` or
   /// `track_norm`.
   const at::Tensor& grad_norm() const;
+  /// With a `loader`: the last global batch's mean loss, on all ranks. Undefined before the first.
+  const at::Tensor& loss() const;
   /// The updates of the whole run that were skipped. May wait for the device.
   int64_t skipped_steps() const;
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "amp/global_window.h"
 #include "amp/gradients.h"
 #include "amp/overflow_locator.h"
 #include "amp/skip_counter.h"
@@ -41,6 +42,7 @@ class MixedPrecision::Impl {
     require(dtype == c10::kFloat || dtype == c10::kBFloat16 || dtype == c10::kHalf,
             "dtype must be float32, bfloat16 or float16, not {}", c10::toString(dtype));
     scaler = GradScaler({.enabled = dtype == c10::kHalf});
+    if (options.loader) global.emplace(options, own, compute_device);
   }
 
   /// Each once, even if two optimizers share it.
@@ -67,8 +69,7 @@ class MixedPrecision::Impl {
     if (options.statistics) statistics.mend(options.statistics());
   }
 
-  void update(const std::vector<at::Tensor>& own) {
-    const LocalGradients local = window.end(own);
+  void update(const LocalGradients& local) {
     const at::Tensor found_inf = unscale_and_find_nonfinite(local);
     switch (decider(found_inf)) {
       case Decider::Host:
@@ -121,6 +122,7 @@ class MixedPrecision::Impl {
   c10::ScalarType dtype = c10::kFloat;
   GradScaler scaler;
   Window window;
+  std::optional<GlobalWindow> global;  ///< With a loader. The other window then stays empty.
   StatisticsGuard statistics;
   SkipCounter skips;
   at::Tensor is_spoiled;        ///< 1 once a gradient that was not finite has been applied.
@@ -250,6 +252,12 @@ const at::Tensor& MixedPrecision::grad_norm() const {
   return impl_->grad_norm;
 }
 
+const at::Tensor& MixedPrecision::loss() const {
+  const auto& global = impl_->global;
+  if (!global) fail("the loss of a global batch is known only if MixedPrecision has a loader");
+  return global->loss();
+}
+
 int64_t MixedPrecision::skipped_steps() const {
   return impl_->skips.total();
 }
@@ -267,6 +275,13 @@ void MixedPrecision::before_forward() {
 bool MixedPrecision::backward(const at::Tensor& loss, const std::optional<at::Tensor>& weight) {
   require_no_capture("MixedPrecision.backward()");
   const std::vector<at::Tensor> parameters = impl_->parameters();
+  if (auto& global = impl_->global) {
+    const auto gradients = global->add(parameters, loss, weight, impl_->scaler);
+    if (!gradients) return false;
+    impl_->mend_statistics();
+    impl_->update(*gradients);
+    return true;
+  }
   impl_->window.add(parameters, loss, weight, impl_->scaler);
   impl_->mend_statistics();
   if (!impl_->window.full()) {
@@ -274,16 +289,20 @@ bool MixedPrecision::backward(const at::Tensor& loss, const std::optional<at::Te
     if (impl_->device.is_cuda()) impl_->window.copy_gradients();
     return false;
   }
-  impl_->update(parameters);
+  impl_->update(impl_->window.end(parameters));
   return true;
 }
 
 bool MixedPrecision::flush() {
+  const auto& global = impl_->global;
+  require(!global || !global->is_open(),
+          "flush() cannot end a loader's global batch early. Leave the call out: an epoch's last "
+          "global batch ends with its last micro-batch.");
   if (impl_->window.count() == 0) return false;
   // After a restore, a flush may be the first thing that the scaler sees.
   const std::vector<at::Tensor> parameters = impl_->parameters();
   impl_->scaler.scale(parameters.front().detach().new_ones({}));
-  impl_->update(parameters);
+  impl_->update(impl_->window.end(parameters));
   return true;
 }
 
@@ -304,6 +323,11 @@ Value MixedPrecision::outline() const {
 }
 
 std::vector<std::string> MixedPrecision::mismatches(const Value& saved) const {
+  if (impl_->global && saved.at("window").at("count").as<int64_t>() > 0) {
+    return {
+        "It was saved in the middle of an accumulation window, which cannot become a loader's "
+        "global batch. Resume once without loader=, and switch at a checkpoint after an update."};
+  }
   return Window::mismatches(saved.at("window"), impl_->named_parameters());
 }
 

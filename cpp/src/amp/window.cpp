@@ -31,6 +31,23 @@ at::Tensor gradient_for(const at::Tensor& parameter, const at::Tensor& saved) {
 
 }  // namespace
 
+void require_scalar_loss(const at::Tensor& loss) {
+  require(loss.numel() == 1, "the loss must be a scalar, but it has {} elements. Take its mean.",
+          loss.numel());
+  require(loss.requires_grad(), "the loss does not require grad. Was it computed under no_grad()?");
+}
+
+at::Tensor checked_weight(const at::Tensor& weight, const at::Tensor& loss) {
+  require(weight.numel() == 1, "weight must be a scalar, but it has {} elements", weight.numel());
+  const auto wide = loss.scalar_type() == c10::kDouble ? c10::kDouble : c10::kFloat;
+  at::Tensor own = weight.detach().reshape({}).to(wide);
+  if (own.is_cpu()) {
+    const auto number = own.item<double>();
+    require(number >= 0 && std::isfinite(number), "weight must be 0 or more, not {}", number);
+  }
+  return own;
+}
+
 Window::Window(int64_t length, const Parallelism& parallelism)
     : length_(length), parallelism_(parallelism) {
   prepare_next();
@@ -64,20 +81,11 @@ void Window::hand_back(const std::vector<at::Tensor>& parameters) {
 
 void Window::add(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
                  const std::optional<at::Tensor>& weight, GradScaler& scaler) {
-  require(loss.numel() == 1, "the loss must be a scalar, but it has {} elements. Take its mean.",
-          loss.numel());
-  require(loss.requires_grad(), "the loss does not require grad. Was it computed under no_grad()?");
+  require_scalar_loss(loss);
   at::Tensor share = loss;
   at::Tensor total = total_weight_.defined() ? total_weight_.add(1) : at::Tensor();
   if (weight) {
-    require(weight->numel() == 1, "weight must be a scalar, but it has {} elements",
-            weight->numel());
-    const auto wide = loss.scalar_type() == c10::kDouble ? c10::kDouble : c10::kFloat;
-    const at::Tensor own = weight->detach().reshape({}).to(wide);
-    if (own.is_cpu()) {
-      const auto number = own.item<double>();
-      require(number >= 0 && std::isfinite(number), "weight must be 0 or more, not {}", number);
-    }
+    const at::Tensor own = checked_weight(*weight, loss);
     share = loss.mul(own);
     total = total_weight_.defined() ? total_weight_.add(own) : own.add(count_);
   }
@@ -144,7 +152,7 @@ Value Window::state_dict(const NamedTensors& parameters, double scale) const {
                     {"total_weight", total_weight_.defined() ? Value(total_weight_) : Value()},
                     {"factor", scale / static_cast<double>(length_)},
                     {"gradients", std::move(gradients)}};
-  if (parallelism_.size > 1) state.emplace_back("ranks", parallelism_.size);
+  if (parallelism_.size > 1 && count_ > 0) state.emplace_back("ranks", parallelism_.size);
   if (!offsets.empty()) state.emplace_back("offsets", std::move(offsets));
   if (resharded_) state.emplace_back("resharded", true);
   return state;

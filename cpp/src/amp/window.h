@@ -10,6 +10,10 @@
 
 namespace dlrt {
 
+void require_scalar_loss(const at::Tensor& loss);
+/// As a float with no dimensions. One on the CPU is refused if it is negative.
+at::Tensor checked_weight(const at::Tensor& weight, const at::Tensor& loss);
+
 /// The gradients of the micro-batches since the last update.
 ///
 /// Between micro-batches they are held here and not in the parameters, so that whatever another

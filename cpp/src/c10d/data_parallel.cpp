@@ -1,6 +1,7 @@
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
 #include "c10d/buckets.h"
+#include "c10d/collectives.h"
 #include "dlrt/distributed.h"
 #include "support/report.h"
 
@@ -94,7 +95,8 @@ Parallelism GradientSync::parallelism() const {
                 impl->syncs = syncs;
                 impl->last_synced = window_is_empty;
               },
-          .synced = [impl = impl_] { return impl->last_synced; }};
+          .synced = [impl = impl_] { return impl->last_synced; },
+          .collectives = collectives_of(impl_->options.group)};
 }
 
 }  // namespace dlrt

@@ -23,7 +23,7 @@ BatchPlanner::BatchPlanner(std::shared_ptr<const data::Source> source, const Loa
 }
 
 Cursor BatchPlanner::after(const Cursor& at) const {
-  return settled(at.moved_to(at.epoch, slice(at).value_or(Slice{.next = length_}).next));
+  return settled(at.after(slice(at).value_or(Slice{.next = length_})));
 }
 
 std::vector<data::Sample> BatchPlanner::samples(const Cursor& at) const {
@@ -53,7 +53,7 @@ std::vector<data::Sample> BatchPlanner::prepare(const Cursor& at) {
     // Threads take their batches a little out of order. Anything else is a jump.
     const int64_t slack =
         (options_.num_workers * options_.prefetch_factor + 2) * global_size(options_);
-    if (announced_.moved_to(at.epoch, at.position) != at || lead() < 0 || lead() > horizon_ + slack)
+    if (announced_.moved_to(0, 0) != at.moved_to(0, 0) || lead() < 0 || lead() > horizon_ + slack)
       announced_ = at;
     source_->prefetch(own);
     // Its blocks are small, but those that are announced together come in few requests.

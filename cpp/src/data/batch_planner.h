@@ -13,9 +13,7 @@ class BatchPlanner {
   BatchPlanner(std::shared_ptr<const data::Source> source, const LoaderOptions& options);
 
   const data::Layout& layout() const { return layout_; }
-  std::optional<Slice> slice(const Cursor& at) const {
-    return slice_at(at.position, length_, options_);
-  }
+  std::optional<Slice> slice(const Cursor& at) const { return slice_at(at, length_, options_); }
   /// `at`, or the start of the next epoch if nothing is left of this one.
   Cursor settled(const Cursor& at) const { return slice(at) ? at : at.moved_to(at.epoch + 1, 0); }
   Cursor after(const Cursor& at) const;

@@ -52,7 +52,7 @@ bool Iteration::next(int64_t token, BatchReader& reader, Progress::OuterLock out
     place_ = place;
     if (!sent->item.is_batch) continue;
     delivered_at_ = *cursor;
-    progress_.advance(sent->item.position, sent->item.samples, waited.count());
+    delivered_part_ = progress_.advance(sent->item.position, sent->item.samples, waited.count());
     return true;
   }
   return false;

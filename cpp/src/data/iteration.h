@@ -11,7 +11,7 @@ namespace dlrt {
 class BatchReader {
  public:
   struct Item {
-    int64_t position = 0;  ///< The loader's, once this is delivered.
+    int64_t position = 0;  ///< Where its global batch ends.
     int64_t samples = 0;
     Batch tensors;
     bool is_batch =
@@ -42,8 +42,8 @@ class Iteration {
   /// Delivers one batch, or returns false at the end of the epoch. `token` is `Progress::start`'s,
   /// and `reader` must be the same for as long as that is.
   bool next(int64_t token, BatchReader& reader, Progress::OuterLock outer = nullptr);
-  /// Where the batch that was delivered last starts.
-  const Cursor& delivered_at() const { return delivered_at_; }
+  /// The `batch_key` of the batch that was delivered last.
+  uint64_t key() const { return batch_key(delivered_at_, delivered_part_); }
   /// The reader has lost its place, and must be sent there again.
   void interrupt() { place_.reset(); }
 
@@ -63,6 +63,7 @@ class Iteration {
   std::optional<std::pair<int64_t, int64_t>> place_;
   std::optional<Sent> ahead_;
   Cursor delivered_at_;
+  int64_t delivered_part_ = 0;
 };
 
 }  // namespace dlrt

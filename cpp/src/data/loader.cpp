@@ -32,7 +32,7 @@ struct DataLoader::Impl final : BatchReader {
     const std::optional<Slice> own = planner.slice(unread);
     std::optional<Batch> batch = own ? get() : std::nullopt;
     if (!own || !batch) return std::nullopt;
-    unread.position = own->next;
+    unread = unread.after(*own);
     return Item{own->next, own->count, *std::move(batch)};
   }
   void deliver(Batch tensors) override {
@@ -50,7 +50,7 @@ struct DataLoader::Impl final : BatchReader {
   BatchTransfer transfer;
   Cursor unread;
   Batch delivered;
-  Cursor delivered_at;
+  uint64_t delivered_key = 0;
   Iteration iteration{progress, transfer};
   Prefetcher prefetcher;  // Last, since its threads use the rest.
 };
@@ -70,7 +70,7 @@ int64_t DataLoader::start() {
 std::optional<Batch> DataLoader::next(int64_t iteration) {
   std::unique_lock lock(impl_->mutex);
   if (!impl_->iteration.next(iteration, *impl_, &lock)) return std::nullopt;
-  impl_->delivered_at = impl_->iteration.delivered_at();
+  impl_->delivered_key = impl_->iteration.key();
   return std::move(impl_->delivered);
 }
 
@@ -79,18 +79,31 @@ Batch DataLoader::peek() {
   if (size() == 0) fail("the loader has no batch: its dataset has {} samples", impl_->length);
   impl_->transfer.connect();
   const Cursor at = impl_->planner.settled(impl_->progress.upcoming());
-  impl_->delivered_at = at;
+  impl_->delivered_key = upcoming_key(at, impl_->length, impl_->options);
   impl_->deliver(impl_->transfer.receive(impl_->transfer.send(impl_->make(at))));
   return std::move(impl_->delivered);
 }
 
 uint64_t DataLoader::batch_key() const {
   const std::scoped_lock lock(impl_->mutex);
-  return dlrt::batch_key(impl_->delivered_at, impl_->options.rank);
+  return impl_->delivered_key;
 }
 
 int64_t DataLoader::size() const {
-  return batch_count(impl_->length, impl_->options);
+  return batch_count(impl_->length, impl_->options, impl_->progress.cursor().in_lockstep);
+}
+
+int64_t DataLoader::steps_per_epoch() const {
+  return step_count(impl_->length, impl_->options);
+}
+
+void DataLoader::attach(std::weak_ptr<const Listener> listener, bool in_lockstep, int64_t rank,
+                        int64_t size) {
+  impl_->progress.attach(std::move(listener), in_lockstep, rank, size);
+}
+
+void DataLoader::end_global_batch() {
+  impl_->progress.end_global_batch();
 }
 
 int64_t DataLoader::epoch() const {

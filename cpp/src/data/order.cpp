@@ -45,9 +45,9 @@ std::vector<data::Sample> Order::range(int64_t begin, int64_t count) const {
   return samples;
 }
 
-uint64_t batch_key(const Cursor& cursor, int64_t rank) {
+uint64_t batch_key(const Cursor& cursor, int64_t part) {
   const Order order(1, cursor.seed, cursor.epoch, false, cursor.salt);
-  return derive(mix(~order.key_at(cursor.position)), rank);
+  return derive(mix(~order.key_at(cursor.position)), part);
 }
 
 LoaderOptions validated(const LoaderOptions& options) {
@@ -62,7 +62,19 @@ LoaderOptions validated(const LoaderOptions& options) {
   within("prefetch_factor", options.prefetch_factor, 1, 1024);
   if (const auto global = options.global_batch_size) {
     require(options.batch_size == 1, "give batch_size or global_batch_size, not both");
-    within("global_batch_size", *global, options.world_size, int64_t{1} << 40);
+    within("global_batch_size", *global, options.micro_batch_size ? 1 : options.world_size,
+           int64_t{1} << 40);
+  }
+  if (const auto micro = options.micro_batch_size) {
+    require(options.global_batch_size.has_value(), "micro_batch_size needs a global_batch_size");
+    const int64_t global = global_size(options);
+    within("micro_batch_size", *micro, 1, global);
+    const int64_t count = (global + *micro - 1) / *micro;
+    require(options.world_size <= count,
+            "a global batch of {0} has only {1} micro-batch(es) of {2}, which is too few for {3} "
+            "ranks. Run on at most {1}. For more, lower micro_batch_size or raise "
+            "global_batch_size, which changes the run's results from there on.",
+            global, count, *micro, options.world_size);
   }
   return options;
 }
@@ -87,9 +99,52 @@ std::optional<Slice> slice_at(int64_t position, int64_t length, const LoaderOpti
                position + taken};
 }
 
-int64_t batch_count(int64_t length, const LoaderOptions& options) {
+MicroBatch micro_batch_at(const Cursor& at, int64_t total, const LoaderOptions& options) {
+  const int64_t size = options.micro_batch_size.value_or(total);
+  const int64_t count = (total + size - 1) / size;
+  const int64_t first = first_micro_batch(count, options.rank, options.world_size);
+  const int64_t own = first_micro_batch(count, options.rank + 1, options.world_size) - first;
+  const int64_t most = first_micro_batch(count, 1, options.world_size);
+  const int64_t number = at.turn < own ? first + at.turn : 0;  // Padding repeats the first.
+  return {.number = number,
+          .count = count,
+          .samples = at.turn < own ? std::min(size, total - number * size) : 0,
+          .total = total,
+          .turn = at.turn,
+          .turns = at.in_lockstep ? most : std::max<int64_t>(own, options.pad ? 1 : 0),
+          .key = batch_key(at, -1)};
+}
+
+std::optional<Slice> slice_at(const Cursor& at, int64_t length, const LoaderOptions& options) {
+  if (!options.micro_batch_size) return slice_at(at.position, length, options);
+  const int64_t total = std::min(length - at.position, global_size(options));
+  if (total <= 0 || (total < global_size(options) && options.drop_last)) return std::nullopt;
+  const MicroBatch micro = micro_batch_at(at, total, options);
+  if (micro.turn >= micro.turns) return std::nullopt;
+  const int64_t offset = micro.number * *options.micro_batch_size;
+  return Slice{at.position + offset, std::min(*options.micro_batch_size, total - offset),
+               at.position + total, micro.is_last()};
+}
+
+int64_t batch_count(int64_t length, const LoaderOptions& options, bool in_lockstep) {
   const int64_t global = global_size(options);
-  return length / global + (slice_at(length / global * global, length, options) ? 1 : 0);
+  const Cursor last{.position = length / global * global, .in_lockstep = in_lockstep};
+  const auto batches = [&](int64_t total) {
+    return options.micro_batch_size ? micro_batch_at(last, total, options).turns : 1;
+  };
+  return length / global * batches(global) +
+         (slice_at(last, length, options) ? batches(length % global) : 0);
+}
+
+uint64_t upcoming_key(const Cursor& at, int64_t length, const LoaderOptions& options) {
+  if (!options.micro_batch_size) return batch_key(at, options.rank);
+  const int64_t total = std::clamp<int64_t>(length - at.position, 1, global_size(options));
+  return batch_key(at, micro_batch_at(at, total, options).number);
+}
+
+int64_t step_count(int64_t length, const LoaderOptions& options) {
+  const int64_t global = global_size(options);
+  return (length + (options.drop_last ? 0 : global - 1)) / global;
 }
 
 }  // namespace dlrt

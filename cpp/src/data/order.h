@@ -31,6 +31,14 @@ struct MixtureStart {
   std::vector<int64_t> taken;
 };
 
+/// One rank's share of a global batch, or one micro-batch of that.
+struct Slice {
+  int64_t begin = 0;
+  int64_t count = 0;
+  int64_t next = 0;     ///< The position after the whole global batch.
+  bool is_last = true;  ///< Of this rank's in the global batch.
+};
+
 /// Where a batch starts.
 struct Cursor {
   uint64_t seed = 0;
@@ -38,9 +46,17 @@ struct Cursor {
   int64_t position = 0;
   uint64_t salt = 0;  ///< Changes the samples' keys, and not their order.
   std::shared_ptr<const MixtureStart> mixture_start;  ///< Null if the weights never changed.
+  int64_t turn = 0;          ///< How many of its micro-batches at `position` this rank has had.
+  bool in_lockstep = false;  ///< Whether all ranks are padded to equally many.
 
   Cursor moved_to(int64_t to_epoch, int64_t to_position) const {
-    return {seed, to_epoch, to_position, salt, mixture_start};
+    return {seed, to_epoch, to_position, salt, mixture_start, 0, in_lockstep};
+  }
+  /// After the batch here, which is `slice`.
+  Cursor after(const Slice& slice) const {
+    Cursor next = moved_to(epoch, slice.is_last ? slice.next : position);
+    if (!slice.is_last) next.turn = turn + 1;
+    return next;
   }
   bool operator==(const Cursor&) const = default;
 };
@@ -68,15 +84,11 @@ class Order {
   std::array<uint64_t, 8> round_keys_{};
 };
 
-/// The seed for randomness that belongs to the whole batch which `rank` gets at `cursor`.
-uint64_t batch_key(const Cursor& cursor, int64_t rank);
+/// The seed for randomness that belongs to a whole batch: number `part` of the one at `cursor`.
+uint64_t batch_key(const Cursor& cursor, int64_t part);
 
-/// One rank's share of a global batch.
-struct Slice {
-  int64_t begin = 0;
-  int64_t count = 0;
-  int64_t next = 0;  ///< The position after the whole global batch.
-};
+/// That of the batch which this rank gets at `at`, for a look at it.
+uint64_t upcoming_key(const Cursor& at, int64_t length, const LoaderOptions& options);
 
 /// Throws for options that are out of range.
 LoaderOptions validated(const LoaderOptions& options);
@@ -86,8 +98,15 @@ int64_t global_size(const LoaderOptions& options);
 
 /// This rank's share of the global batch at `position`; nothing once its epoch is over.
 std::optional<Slice> slice_at(int64_t position, int64_t length, const LoaderOptions& options);
+/// The same, or with a `micro_batch_size` the micro-batch whose turn it is.
+std::optional<Slice> slice_at(const Cursor& at, int64_t length, const LoaderOptions& options);
+
+/// Of a global batch of `total` samples. If this rank has no such turn, it is beyond `turns`.
+MicroBatch micro_batch_at(const Cursor& at, int64_t total, const LoaderOptions& options);
 
 /// How many batches this rank gets in a whole epoch.
-int64_t batch_count(int64_t length, const LoaderOptions& options);
+int64_t batch_count(int64_t length, const LoaderOptions& options, bool in_lockstep = false);
+/// How many global batches a whole epoch has.
+int64_t step_count(int64_t length, const LoaderOptions& options);
 
 }  // namespace dlrt

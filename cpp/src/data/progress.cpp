@@ -20,7 +20,7 @@ thread_local int64_t empty_passes = 0;
 }  // namespace
 
 Progress::Progress(const LoaderOptions& options, int64_t length, Stream stream, data::Layout layout)
-    : shuffle_(options.shuffle),
+    : options_(options),
       sharded_(options.world_size > 1),
       own_salt_(sharded_ ? 0 : options.job_rank),
       stream_(std::move(stream)),
@@ -38,8 +38,8 @@ void Progress::jump_to(int64_t epoch, int64_t position) {
 }
 
 void Progress::move_to(int64_t epoch, int64_t position) {
-  cursor_.epoch = epoch;
-  cursor_.position = position;
+  cursor_ = cursor_.moved_to(epoch, position);
+  unfinished_.reset();
   phase_ = Phase::Ready;
   ++jumps_;
 }
@@ -112,21 +112,56 @@ std::optional<Cursor> Progress::next(int64_t iteration, OuterLock outer) {
   return std::nullopt;
 }
 
-void Progress::advance(int64_t position, int64_t samples, double seconds) {
-  const std::scoped_lock lock(mutex_);
+int64_t Progress::advance(int64_t position, int64_t samples, double seconds) {
+  std::unique_lock lock(mutex_);
+  reader_ = std::this_thread::get_id();
+  phase_ = Phase::Running;
+  stats_.wait_seconds += seconds;
+  count_time();
+  if (options_.micro_batch_size) {
+    MicroBatch micro = micro_batch_at(cursor_, position - cursor_.position, options_);
+    micro.pass = jumps_;
+    stats_.samples += micro.samples;
+    const auto tell = listener_.lock();
+    unfinished_ = cursor_;
+    if (micro.is_last() && !tell) unfinished_.reset();
+    cursor_ = cursor_.after({.next = position, .is_last = micro.is_last()});
+    lock.unlock();
+    if (tell) (*tell)(micro);
+    return micro.number;
+  }
   recent_.push_back(cursor_);
   if (std::ssize(recent_) > ReadAhead::most_batches + 1) recent_.pop_front();
   cursor_.position = position;
   last_samples_ = samples;
-  reader_ = std::this_thread::get_id();
   // It counts the nodes that autograd has made on this thread.
   const uint64_t nodes = at::sequence_number::peek();
   if (!exhausted_before_) read_ahead_.note_batch(nodes != autograd_nodes_);
   autograd_nodes_ = nodes;
-  phase_ = Phase::Running;
   stats_.samples += samples;
-  stats_.wait_seconds += seconds;
-  count_time();
+  return options_.rank;
+}
+
+void Progress::attach(std::weak_ptr<const Listener> listener, bool in_lockstep, int64_t rank,
+                      int64_t size) {
+  require(
+      options_.micro_batch_size.has_value(),
+      "a loader that is given to MixedPrecision needs a global_batch_size and a micro_batch_size");
+  require(options_.pad,
+          "a loader that is given to MixedPrecision cannot have pad=False. Its "
+          "padding is never trained on, so leave the option out.");
+  require(options_.rank == rank && options_.world_size == size,
+          "the loader is for rank {} of {}, but the model is on rank {} of {}. Create the loader "
+          "after the process group, and give it the rank and size of the model's group.",
+          options_.rank, options_.world_size, rank, size);
+  const std::scoped_lock lock(mutex_);
+  listener_ = std::move(listener);
+  if (std::exchange(cursor_.in_lockstep, in_lockstep) != in_lockstep) ++jumps_;
+}
+
+void Progress::end_global_batch() {
+  const std::scoped_lock lock(mutex_);
+  unfinished_.reset();
 }
 
 void Progress::end_epoch(OuterLock outer) {
@@ -175,6 +210,12 @@ LoaderStats Progress::stats(bool reset) {
 
 void Progress::note_step() {
   std::unique_lock lock(mutex_);
+  if (cursor_.turn > 0) {
+    fail<CheckpointError>(
+        "step() was called between the micro-batches of a global batch, of which ranks have "
+        "different numbers. Call it only after an update: if amp.backward(loss): "
+        "checkpoints.step()");
+  }
   if (phase_ == Phase::Running && read_ahead_.has_fetched() &&
       reader_ != std::this_thread::get_id()) {
     fail<CheckpointError>(
@@ -232,15 +273,19 @@ Value Progress::state_dict() const {
   }
   // A wrapper has batches that no step has had; or the loop has fetched one and left.
   const bool has_left = is_ending_ && phase_ == Phase::Running && read_ahead_.has_fetched_a_step();
-  const int64_t back =
-      std::min<int64_t>(read_ahead_.waiting() + (has_left ? 1 : 0), std::ssize(recent_));
+  int64_t back = std::min<int64_t>(read_ahead_.waiting() + (has_left ? 1 : 0), std::ssize(recent_));
   if (back > 0) {
     at = recent_[recent_.size() - back];
     length = length_;
   }
+  // Ranks have unlike shares of a global batch, so a resume begins an unfinished one again.
+  if (unfinished_) {
+    at = *unfinished_;
+    back = 1;
+  }
   Value::Dict state{
-      {"epoch", at.epoch}, {"position", at.position}, {"seed", std::bit_cast<int64_t>(at.seed)},
-      {"length", length},  {"shuffle", shuffle_},     {"version", version_}};
+      {"epoch", at.epoch}, {"position", at.position},     {"seed", std::bit_cast<int64_t>(at.seed)},
+      {"length", length},  {"shuffle", options_.shuffle}, {"version", version_}};
   if (const ReadAhead::Pace pace = read_ahead_.pace(); pace.ahead > 0)
     state.emplace_back("ahead", Value::List{pace.ahead, pace.batches_a_step});
   if (!layout_.parts.empty())
@@ -283,7 +328,7 @@ std::vector<std::string> Progress::mismatches(const Value& saved) const {
                     "{}. Use the same dataset, or leave the loader out of the restore.",
                     length, length_)};
   }
-  if (saved.at("shuffle").as<bool>() != shuffle_) {
+  if (saved.at("shuffle").as<bool>() != options_.shuffle) {
     return {
         "It was saved in the middle of an epoch with a different shuffle setting. Use the same "
         "setting, or leave the loader out of the restore."};

@@ -15,7 +15,7 @@ namespace dlrt {
 
 /// How far a loader has got: its epoch, its position, and the life of an iteration. This is all of
 /// a loader that is saved, whatever makes its batches. Thread safe.
-class Progress final : public Stateful {
+class Progress final : public Stateful, public MicroBatchLoader {
  public:
   /// The length of an epoch that ends when a sampler or an iterable says so.
   static constexpr int64_t unknown_length = -1;
@@ -41,8 +41,9 @@ class Progress final : public Stateful {
   std::optional<Cursor> next(int64_t iteration, OuterLock outer = nullptr);
   /// Whether a restore has left nothing of the epoch.
   bool is_at_end() const;
-  /// A batch of `samples` was handed over, for which the loop had waited `seconds`.
-  void advance(int64_t position, int64_t samples, double seconds);
+  /// A batch of `samples` was handed over, for which the loop had waited `seconds`. Its global
+  /// batch ends at `position`. Returns its number there: the rank, or that of the micro-batch.
+  int64_t advance(int64_t position, int64_t samples, double seconds);
   void end_epoch(OuterLock outer = nullptr);
 
   /// Where the next batch starts, unless its epoch has none left.
@@ -53,6 +54,10 @@ class Progress final : public Stateful {
   void set_epoch(int64_t epoch);
   void set_length(int64_t length);
   LoaderStats stats(bool reset);
+
+  void attach(std::weak_ptr<const Listener> listener, bool in_lockstep, int64_t rank,
+              int64_t size) override;
+  void end_global_batch() override;
 
   Value state_dict() const override;
   void load_state_dict(const Value& state) override;
@@ -81,7 +86,7 @@ class Progress final : public Stateful {
   void tell_managers(std::unique_lock<std::mutex>& lock, OuterLock outer, EpochEvent event);
   void count_time();
 
-  const bool shuffle_;
+  const LoaderOptions options_;
   const bool sharded_;
   const uint64_t own_salt_;
   const Stream stream_;
@@ -97,6 +102,9 @@ class Progress final : public Stateful {
   int64_t version_;
   ReadAhead read_ahead_;
   std::deque<Cursor> recent_;  ///< Where the last batches began.
+  /// Where the global batch began, from its first micro-batch until it has been trained on.
+  std::optional<Cursor> unfinished_;
+  std::weak_ptr<const Listener> listener_;
   int64_t last_samples_ = 0;
   int64_t steps_ = 0;  ///< Those that it has given a batch to.
   uint64_t autograd_nodes_ = 0;

@@ -13,11 +13,13 @@ MixedPrecisionOptions with_model(const std::shared_ptr<torch::nn::Module>& model
   options.named_parameters = [model] { return model->named_parameters().pairs(); };
 
   std::vector<at::Tensor> statistics;
+  std::vector<at::Tensor> others;
   for (const auto& buffer : model->named_buffers()) {
-    if (buffer.key().ends_with("running_mean") || buffer.key().ends_with("running_var")) {
-      statistics.push_back(buffer.value());
-    }
+    const bool is_statistic =
+        buffer.key().ends_with("running_mean") || buffer.key().ends_with("running_var");
+    (is_statistic ? statistics : others).push_back(buffer.value());
   }
+  if (!others.empty()) options.buffers = [others] { return others; };
   if (!statistics.empty()) options.statistics = [statistics] { return statistics; };
 
   if (const auto parameters = model->parameters(); !parameters.empty() && parameters[0].is_cuda()) {

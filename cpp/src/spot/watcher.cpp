@@ -10,6 +10,7 @@
 #include "spot/signal_trap.h"
 #include "support/drill_link.h"
 #include "support/early_exit.h"
+#include "support/elastic_agent.h"
 #include "support/heartbeat.h"
 #include "support/report.h"
 #include "support/stop_mark.h"
@@ -146,8 +147,12 @@ class SpotWatcher::Impl : public std::enable_shared_from_this<Impl> {
 
   void poll(Poller&& poller) {
     const auto wanted = [this] { return !closed_ && !stop_; };
+    const auto hear = [this](const Notice& notice) {
+      if (notice.kind != Notice::Kind::Rebalance) elastic_agent::noticed();
+      post(notice);
+    };
     while (wanted()) {
-      const auto pause = poller.poll([this](const Notice& notice) { post(notice); }, wanted);
+      const auto pause = poller.poll(hear, wanted);
       std::unique_lock lock(mutex_);
       changed_.wait_for(lock, pause, [&] { return !wanted(); });
     }

@@ -15,6 +15,7 @@
 #include "storage/stores.h"
 #include "support/interrupt.h"
 #include "support/report.h"
+#include "support/signals.h"
 
 namespace dlrt {
 
@@ -200,7 +201,7 @@ class S3Client::Helper {
     posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
     sigset_t blocked;
     sigemptyset(&blocked);
-    for (const int each : {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}) sigaddset(&blocked, each);
+    for (const int each : shielded_signals) sigaddset(&blocked, each);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &blocked);

@@ -159,7 +159,9 @@ Pages DiskCache::map(const Extent& piece) const {
           ? mmap(nullptr, piece.bytes, PROT_READ, MAP_SHARED | MAP_POPULATE, descriptor, 0)
           : MAP_FAILED;
   close(descriptor);
-  return start == MAP_FAILED ? Pages() : Pages(static_cast<std::byte*>(start), {piece.bytes});
+  if (start == MAP_FAILED) return {};
+  madvise(start, piece.bytes, MADV_DONTFORK);  // A fork would never let it go.
+  return Pages(static_cast<std::byte*>(start), {piece.bytes});
 }
 
 void DiskCache::fetch(std::vector<Extent> pieces, const Download& download,

@@ -1,5 +1,8 @@
 #include "streaming/downloader.h"
 
+#include <algorithm>
+#include <atomic>
+
 #include "support/heartbeat.h"
 #include "support/interrupt.h"
 #include "support/report.h"
@@ -8,15 +11,26 @@
 namespace dlrt::data {
 namespace {
 
-constexpr size_t most_downloads = 64;
-constexpr size_t most_ahead = 32;  ///< The rest are kept for what is urgent.
 constexpr std::chrono::milliseconds first_retry{50};
 constexpr std::chrono::milliseconds slowest_retry{5000};
 constexpr std::chrono::minutes between_complaints{5};
 
+std::atomic<size_t> downloaders = 0;
+
+/// Each takes up to three descriptors, of which a process may have only 1,024. Half of them are
+/// kept for what is urgent.
+size_t most_downloads() {
+  return std::clamp<size_t>(192 / std::max<size_t>(downloaders, 1), 4, 64);
+}
+
 }  // namespace
 
+Downloader::Downloader() {
+  ++downloaders;
+}
+
 Downloader::~Downloader() {
+  --downloaders;
   const std::scoped_lock lock(mutex_);
   stop_.request_stop();
   changed_.notify_all();
@@ -26,7 +40,7 @@ std::shared_future<void> Downloader::start(std::function<void()> work, bool is_u
   const std::scoped_lock lock(mutex_);
   std::shared_future<void> result =
       (is_urgent ? urgent_ : later_).emplace_back(std::move(work)).get_future();
-  if (idle_ < urgent_.size() + later_.size() && threads_.size() < most_downloads)
+  if (idle_ < urgent_.size() + later_.size() && threads_.size() < most_downloads())
     threads_.push_back(start_thread("dlrt-download", [this] { serve(); }));
   changed_.notify_one();
   return result;
@@ -44,7 +58,7 @@ void Downloader::serve() {
     ++idle_;
     changed_.wait(lock, [&] {
       return stop_.stop_requested() || !urgent_.empty() ||
-             (!later_.empty() && running_ < most_ahead);
+             (!later_.empty() && running_ < most_downloads() / 2);
     });
     --idle_;
     if (stop_.stop_requested()) return;

@@ -12,7 +12,7 @@ namespace dlrt::data {
 /// Threads that read from S3, and wait out an outage. Thread safe.
 class Downloader {
  public:
-  Downloader() = default;
+  Downloader();
   Downloader(const Downloader&) = delete;
   ~Downloader();
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <mutex>
 #include <unordered_map>
 
@@ -26,9 +25,11 @@ class MappedPieces {
     return found == pieces_.end() ? nullptr : found->second;
   }
 
-  void keep(int64_t name, std::shared_ptr<MappedPiece> piece) {
+  /// Returns true if it is the first since `drop_all`, which the caller must then call soon.
+  [[nodiscard]] bool keep(int64_t name, std::shared_ptr<MappedPiece> piece) {
     const std::scoped_lock lock(mutex_);
     if (pieces_.size() < most_pieces) pieces_[name] = std::move(piece);
+    return !std::exchange(is_due_, true);
   }
 
   void drop(int64_t name) {
@@ -36,21 +37,18 @@ class MappedPieces {
     pieces_.erase(name);
   }
 
-  void drop_old() {
-    const auto now = std::chrono::steady_clock::now();
+  void drop_all() {
     const std::scoped_lock lock(mutex_);
-    if (now - since_ < longest) return;
     pieces_.clear();
-    since_ = now;
+    is_due_ = false;
   }
 
  private:
   static constexpr size_t most_pieces = 2048;
-  static constexpr std::chrono::milliseconds longest{250};
 
   std::mutex mutex_;
   std::unordered_map<int64_t, std::shared_ptr<MappedPiece>> pieces_;
-  std::chrono::steady_clock::time_point since_;
+  bool is_due_ = false;
 };
 
 }  // namespace dlrt::data

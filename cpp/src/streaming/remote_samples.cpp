@@ -9,6 +9,7 @@
 
 #include "support/hash.h"
 #include "support/report.h"
+#include "support/threads.h"
 
 namespace dlrt::data {
 namespace {
@@ -30,6 +31,7 @@ constexpr size_t most_gathered_bytes = 1 << 30;
 
 /// The cache may have evicted a piece since. To prefetch one that it still has costs little.
 constexpr std::chrono::seconds prefetches_kept{5};
+constexpr std::chrono::milliseconds mappings_kept{250};
 
 /// Differs in a forked child, and unlike `getpid` costs no system call for each sample.
 int forks_so_far() {
@@ -256,8 +258,11 @@ std::shared_ptr<MappedPiece> RemoteSamples::find_mapped(Process& own, const Piec
   Pages pages = cache_ && extent ? cache_->map(*extent) : Pages();
   if (!extent || !pages) return nullptr;
   auto mapped = std::make_shared<MappedPiece>(*extent, std::move(pages), piece.end - piece.first);
-  own.mapped.drop_old();
-  own.mapped.keep(piece.first, mapped);
+  const auto expire = [&own] {
+    poll_until(mappings_kept, [&] { return own.downloader.stop_token().stop_requested(); });
+    own.mapped.drop_all();
+  };
+  if (own.mapped.keep(piece.first, mapped)) own.downloader.start(expire, /*is_urgent=*/true);
   return mapped;
 }
 

@@ -13,6 +13,7 @@ from _dlrt_tools.s3.errors import S3Error, explained
 from _dlrt_tools.s3.transfers import Content, Progress, Sink, Transfers, run_all
 
 _KEYS_A_DELETE = 1000
+_CONNECT_SECONDS = 3
 _BAD_CREDENTIALS = (
     "ExpiredToken",
     "InvalidToken",
@@ -46,18 +47,28 @@ class Bucket:
         self.name = name
         self._warn = warn
         self._connected: tuple[Connection, Transfers] | None = None
+        self._connecting = threading.Lock()
         self._may_delete_versions = True
         self._written: set[str] = set()
+
+    def _connect(self) -> tuple[Connection, Transfers]:
+        """Threads share one attempt, but a silent server holds up no later one for long."""
+        is_locked = self._connecting.acquire(timeout=_CONNECT_SECONDS)
+        try:
+            if (connected := self._connected) is None:
+                connection = Connection(self.name)
+                connected = self._connected = connection, Transfers(connection)
+            return connected
+        finally:
+            if is_locked:
+                self._connecting.release()
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[tuple[Any, Transfers]]:
         try:
             with explained():
-                # Under no lock, so that a silent server holds up no later attempt.
-                if (connected := self._connected) is None:
-                    connection = Connection(self.name)
-                    connected = self._connected = connection, Transfers(connection)
-                yield connected[0].client, connected[1]
+                connection, transfers = self._connected or self._connect()
+                yield connection.client, transfers
         except S3Error as error:
             if error.code in _BAD_CREDENTIALS:
                 self._connected = None  # The user may have put new ones in their file.

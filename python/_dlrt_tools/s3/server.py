@@ -14,6 +14,7 @@ import struct
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from concurrent import futures
 from functools import partial
@@ -199,5 +200,8 @@ class _Server:
 
 
 def main(trainer: int) -> None:
-    _Server().serve(trainer)
+    try:
+        _Server().serve(trainer)
+    except Exception:
+        traceback.print_exc()  # The trainer reads it.
     os._exit(0)  # Without waiting for a thread that a silent server holds.

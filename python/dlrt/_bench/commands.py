@@ -57,7 +57,9 @@ def add_command(commands: Commands) -> None:
     )
     loader.add_argument("--rounds", type=at_least(1), default=5, help="timing rounds (default: 5)")
     step = subjects.add_parser(
-        "step", help="a training step in C++ and Python, and in each precision"
+        "step",
+        help="a training step in C++ and Python, and in each precision; "
+        "under a launcher, against DDP",
     )
     step.add_argument(
         "--device", type=_device, help="the device (default: the GPU, if there is one)"
@@ -139,11 +141,13 @@ def _bench(args: argparse.Namespace) -> int:
 
         bench_loader(args.images, args.seconds, args.rounds)
     elif args.subject == "step":
+        from dlrt._bench.elastic import bench_elastic
         from dlrt._bench.step import bench_step
 
-        bench_step(
-            args.device or dlrt.init().device, args.seconds, args.rounds, not args.no_compile
-        )
+        if (world := dlrt.init()).size > 1:
+            bench_elastic(world, args.seconds, args.rounds)
+        else:
+            bench_step(args.device or world.device, args.seconds, args.rounds, not args.no_compile)
     elif args.subject == "device":
         from dlrt._bench.device import bench_device
 

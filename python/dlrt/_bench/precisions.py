@@ -51,7 +51,8 @@ def bench_precisions(device: torch.device, seconds: float, rounds: int, compiles
         verdict(f"speedup of {default} over fp32", speeds[default], 2, at_least=True)
 
 
-def transformer_on(device: torch.device, dtype: torch.dtype | None, *, compiled: bool) -> Trainer:
+def made_up_transformer(device: torch.device) -> tuple[nn.Module, torch.Tensor]:
+    """With a batch of tokens."""
     layers, width, batch, length = _sizes(device)
     torch.manual_seed(0)
     tokens = torch.randint(_WORDS, (batch, length), device=device)
@@ -62,6 +63,11 @@ def transformer_on(device: torch.device, dtype: torch.dtype | None, *, compiled:
         for _ in range(layers)
     )
     model = nn.Sequential(nn.Embedding(_WORDS, width), *blocks, nn.Linear(width, _WORDS)).to(device)
+    return model, tokens
+
+
+def transformer_on(device: torch.device, dtype: torch.dtype | None, *, compiled: bool) -> Trainer:
+    model, tokens = made_up_transformer(device)
     amp = dlrt.MixedPrecision(
         model, torch.optim.AdamW(model.parameters(), 1e-5, fused=True), dtype=dtype
     )

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from dlrt import _C
-from dlrt._drill import final_state, report
+from dlrt._drill import final_state, report, resizing
 from dlrt._drill.child import Life, Script
 from dlrt._drill.plan import Interruption, plan
 from dlrt._drill.report import Failure
@@ -31,6 +31,8 @@ class Options:
     lose_disk: bool
     bucket: str | None
     """An S3 prefix to put the mirror under."""
+    ranks: Sequence[int] = ()
+    """The numbers of ranks to change among."""
 
 
 def drill(command: Sequence[str], options: Options) -> bool:
@@ -41,8 +43,12 @@ def drill(command: Sequence[str], options: Options) -> bool:
     keep = False
     try:
         with MetadataServer() as server:
-            script = Script(command, work, mirror, server)
-            _Drill(script, options.lose_disk).run(options.kills, options.notices, seed)
+            script = Script(
+                resizing.resizable(command) if options.ranks else command, work, mirror, server
+            )
+            _Drill(script, options.lose_disk, options.ranks).run(
+                options.kills, options.notices, seed
+            )
     except (Failure, CheckpointError) as failure:
         keep = True
         places = f"{work} and {mirror}" if options.bucket else work
@@ -56,15 +62,19 @@ def drill(command: Sequence[str], options: Options) -> bool:
 
 
 class _Drill:
-    def __init__(self, script: Script, lose_disk: bool) -> None:
+    def __init__(self, script: Script, lose_disk: bool, ranks: Sequence[int]) -> None:
         self.script = script
         self.lose_disk = lose_disk
+        self.ranks = ranks
         self.files: list[Path] = []
         """For a script with no CheckpointManager, those that hold its final state."""
 
     def run(self, kills: int, notices: int, seed: int) -> None:
         straight = self._run_straight("uninterrupted")
-        print(f"Uninterrupted run: {straight.last_step} steps.\n{straight.output(3)}".rstrip())
+        size = f" on {straight.ranks} rank(s)" if straight.ranks else ""
+        print(
+            f"Uninterrupted run: {straight.last_step} steps{size}.\n{straight.output(3)}".rstrip()
+        )
         expected = self._first_result(straight)
         report.check_drillable(straight, kills, notices)
 
@@ -81,27 +91,30 @@ class _Drill:
             )
             self._run_straight("second uninterrupted")
             unrepeatable = _C.differences(expected, self._result("straight-again"))
-            raise report.difference(differences, unrepeatable)
+            raise report.difference(differences, unrepeatable, is_resized=bool(self.ranks))
         report.check_landed(interruptions, lives)
         compared = final_state.describe(expected, are_files=bool(self.files))
         print(f"\nPASSED: the final states are identical, bit for bit. Compared: {compared}.")
 
     def _run_straight(self, title: str) -> Life:
         with _bar(title, None) as bar:
-            life = self.script.live(_shower(bar, 0))
+            life = self.script.live(_shower(bar, 0), ranks=next(iter(self.ranks), None))
         if life.code != 0:
             raise report.crash(f"in the {title} run", life)
         return life
 
     def _run_interrupted(self, interruptions: list[Interruption], straight: Life) -> list[Life]:
         lives: list[Life] = []
+        sizes = resizing.sizes(self.ranks)
         offset = 0  # Only for a script with no manager, each of whose lives counts from 0.
         with _bar("interrupted", straight.last_step) as bar:
             for planned in [*interruptions, None]:
                 shifted = planned and dataclasses.replace(
                     planned, step=planned.step - offset, ceiling=planned.ceiling - offset
                 )
-                life = self.script.live(_shower(bar, offset), shifted, straight.step_seconds)
+                life = self.script.live(
+                    _shower(bar, offset), shifted, straight.step_seconds, next(sizes, None)
+                )
                 if lives:
                     earlier = interruptions[len(lives) - 1]
                     bar.write(report.interruption(earlier, lives[-1], life))
@@ -143,6 +156,9 @@ class _Drill:
         if self.files:
             return {str(file): final_state.weights_file(directory / file) for file in self.files}
         runs = final_state.newest_checkpoints(directory)
+        if self.ranks:
+            for run in runs.values():
+                run.pop("ranks", None)  # What ranks other than the first have of their own.
         # A trainer's callback leaves the weights that training ended with.
         if runs and (final := self.script.work / FINAL_MODEL).exists():
             model = load_encoded(final.rename(f"{final}-{name}"), only="model")["state"]["model"]

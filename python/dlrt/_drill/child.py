@@ -35,6 +35,8 @@ class Life:
     seconds_to_commit: float | None = None
     killed_rank: int | None = None
     """If there were several."""
+    ranks: int | None = None
+    """If the drill chose their number."""
 
     def output(self, lines: int) -> str:
         """The end of what it printed, indented."""
@@ -60,14 +62,15 @@ class Script:
         show: Callable[[int], None],
         interruption: Interruption | None = None,
         step_seconds: float = 0.0,
+        ranks: int | None = None,
     ) -> Life:
         self.lives += 1
         self.directory.mkdir(exist_ok=True)
         self.server.clear()
-        life = Life(self.work / f"output-{self.lives}.log")
+        life = Life(self.work / f"output-{self.lives}.log", ranks=ranks)
         page = _C.DrillPage(self.work / "page", interruption.ceiling if interruption else 2**62)
         first_seen = last_seen = due = sent_at = None
-        with self._running(life.log) as process:
+        with self._running(life) as process:
             while process.poll() is None:
                 now = time.monotonic()
                 if page.step != life.last_step:
@@ -128,7 +131,7 @@ class Script:
             return False
 
     @contextlib.contextmanager
-    def _running(self, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    def _running(self, life: Life) -> Iterator[subprocess.Popen[bytes]]:
         """Leaving kills whatever is left of the script."""
         environment = os.environ | {
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.server.endpoint,
@@ -137,9 +140,10 @@ class Script:
             "PYTHONUNBUFFERED": "1",
         }
         environment.pop("AWS_EC2_METADATA_DISABLED", None)
-        with log.open("wb") as output:
+        count = "{ranks}" if life.ranks is None else str(life.ranks)
+        with life.log.open("wb") as output:
             process = subprocess.Popen(
-                self.command,
+                [word.replace("{ranks}", count) for word in self.command],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -26,6 +26,12 @@ _RESUME_CAUSES = """The usual causes:
   - A draw or a change of weights, such as an EMA's, comes after checkpoints.step().
   - Something seeds a generator, or draws from one, between restore() and the loop."""
 
+_RESIZE_CAUSES = """
+  - The loader has no micro_batch_size, or MixedPrecision was not given it as loader=.
+  - A schedule's length comes from len(loader), and not from loader.steps_per_epoch.
+  - The state holds a sum over one rank's batches, or from all_reduce. Use amp.loss.
+  - The model is sharded with FSDP2, whose sums agree only within rounding."""
+
 
 class Failure(Exception):
     """The script did not pass, for the reason given."""
@@ -93,6 +99,8 @@ def interruption(planned: Interruption, ended: Life, following: Life) -> str:
         line += " of that attempt"
     else:
         line += f", resumed from {following.first_step:>6}: {lost} step(s) lost"
+    if following.ranks is not None:
+        line += f"; {ended.ranks} -> {following.ranks} rank(s)"
     if ended.seconds_to_commit is not None:
         line += f"; {ended.seconds_to_commit:.2f} s from notice to commit"
     return line
@@ -125,7 +133,7 @@ def check_landed(interruptions: list[Interruption], lives: list[Life]) -> None:
         )
 
 
-def difference(resumed: list[str], unrepeatable: list[str]) -> Failure:
+def difference(resumed: list[str], unrepeatable: list[str], *, is_resized: bool) -> Failure:
     if unrepeatable:
         verdict = "the script is not repeatable. Two runs with no interruption differ in:"
     else:
@@ -137,6 +145,5 @@ def difference(resumed: list[str], unrepeatable: list[str]) -> Failure:
     shown = [f"  {line.removeprefix('./').removeprefix('state/')}" for line in lines[:8]]
     if len(lines) > len(shown):
         shown.append(f"  ... and {len(lines) - len(shown)} more")
-    return Failure(
-        "\n".join([verdict, *shown, "", _UNREPEATABLE_CAUSES if unrepeatable else _RESUME_CAUSES])
-    )
+    causes = _UNREPEATABLE_CAUSES if unrepeatable else _RESUME_CAUSES + _RESIZE_CAUSES * is_resized
+    return Failure("\n".join([verdict, *shown, "", causes]))

@@ -76,6 +76,9 @@ class DataLoader(Native):
         world_size: The number of shards. The default is the size of that group.
         global_batch_size: In place of `batch_size`, the samples in all ranks' batches together.
             The global batches, before any `mix`, then stay the same on any number of ranks.
+        micro_batch_size: Cuts each global batch into micro-batches of this size, and gives this
+            rank its share of them, one by one. Pass the loader to `MixedPrecision`, and training
+            gives the same bits on any number of ranks.
         mix: torchvision's `MixUp` or `CutMix`, or a `RandomChoice` or `RandomApply` of those. It is
             applied to each batch of images and labels, on `device`.
     """
@@ -108,6 +111,7 @@ class DataLoader(Native):
         rank: int | None = None,
         world_size: int | None = None,
         global_batch_size: int | None = None,
+        micro_batch_size: int | None = None,
         mix: Any = None,
     ) -> None:
         del in_order, pin_memory_device
@@ -115,6 +119,11 @@ class DataLoader(Native):
         if global_batch_size is not None and (batch_size != 1 or batch_sampler is not None):
             raise ValueError(
                 "global_batch_size cannot be combined with batch_size or batch_sampler"
+            )
+        if micro_batch_size is not None and isinstance(dataset, IterableDataset):
+            raise ValueError(
+                "micro_batch_size needs a dataset with indices. To stream, use a source of "
+                "dlrt.data, such as Shards or Tokens."
             )
         order = batch_sampler if batch_sampler is not None else sampler
         share = place(
@@ -145,11 +154,15 @@ class DataLoader(Native):
             bool(pin_memory),
             as_int("global_batch_size", global_batch_size),
             share.job_rank,
+            as_int("micro_batch_size", micro_batch_size),
         )
         batched = batch_size is not None or batch_sampler is not None
         self.dataset = dataset
         self.batch_size: Any = None if batch_sampler is not None else batch_size
-        if global_batch_size is not None and (own := options.slice_at(0, options.global_size)):
+        self._options = options
+        if micro_batch_size is not None:
+            self.batch_size = micro_batch_size
+        elif global_batch_size is not None and (own := options.slice_at(0, options.global_size)):
             _, self.batch_size, _ = own
         self.sampler = sampler
         self.batch_sampler = batch_sampler
@@ -223,8 +236,15 @@ class DataLoader(Native):
         return batch if self._mix is None else Mixer(self._mix)(batch, self._reader.batch_key())
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
+        """This rank's batches, or micro-batches, in a whole epoch."""
         return self._reader.size()
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The global batches in a whole epoch. Unlike `len()`, it counts no micro-batches."""
+        reader = self._reader
+        length = reader.length() if isinstance(reader, Pipeline) else len(self.dataset)
+        return self._options.step_count(length)
 
     @property
     def epoch(self) -> int:

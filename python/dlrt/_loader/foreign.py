@@ -1,8 +1,8 @@
 """Other libraries' loaders, as the arguments of a `dlrt.DataLoader` that gives their batches."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, cast
 
 import torch
 from torch.utils.data import (
@@ -88,24 +88,28 @@ def _replaying(loader: Any) -> dict[str, Any]:
 
 
 def _plain_order(batches: Any, length: int) -> dict[str, Any] | None:
-    """The same batches in the loader's own order, if they are only of each sample once."""
-    share: dict[str, Any] = dict(world_size=1)
+    """As many batches in the loader's own order, if they are only of each sample once."""
+    order: dict[str, Any] = dict(world_size=1)
+    inner = batches
     if type(batches).__name__ == "BatchSamplerShard" and not batches.split_batches:  # Accelerate's.
-        share = dict(rank=batches.process_index, world_size=batches.num_processes)
-        batches = batches.batch_sampler
-    if type(batches) is not BatchSampler:
+        order = dict(rank=batches.process_index, world_size=batches.num_processes)
+        inner = batches.batch_sampler
+    if type(inner) is not BatchSampler:
         return None
-    sampler = batches.sampler
-    if type(sampler) is DistributedSampler and len(sampler.dataset) == length:  # type: ignore[arg-type]
-        shuffle, share = sampler.shuffle, dict(rank=sampler.rank, world_size=sampler.num_replicas)
-    elif isinstance(sampler, RandomSampler | SequentialSampler) and len(sampler) == length:
-        shuffle = isinstance(sampler, RandomSampler)
-        is_library = type(sampler).__module__.partition(".")[0] in ("torch", "accelerate")
-        if not is_library or getattr(sampler, "replacement", False):
+    sampler: Any = inner.sampler
+    is_library = type(sampler).__module__.partition(".")[0] in ("torch", "accelerate")
+    if type(sampler) is DistributedSampler and len(cast(Sized, sampler.dataset)) == length:
+        order = dict(rank=sampler.rank, world_size=sampler.num_replicas, seed=sampler.seed)
+        order["shuffle"] = sampler.shuffle
+    elif is_library and isinstance(sampler, RandomSampler) and len(sampler) == length:
+        if sampler.replacement:
             return None
-    else:
+        seed = getattr(sampler, "initial_seed", None)  # Accelerate's has one.
+        order |= dict(shuffle=True, seed=seed, generator=sampler.generator)
+    elif type(sampler) is not SequentialSampler or len(sampler) != length:
         return None
-    return share | dict(batch_size=batches.batch_size, drop_last=batches.drop_last, shuffle=shuffle)
+    whole = length // (inner.batch_size * order["world_size"])
+    return order | dict(batch_size=inner.batch_size, drop_last=len(batches) == whole)
 
 
 def arguments_for(loader: Any) -> dict[str, Any]:

@@ -109,9 +109,13 @@ class Pipeline:
         self._tensors = _Tensors(config, source, self._transfer)
         self._pool: Pool | None = None
         self._peeks = 0
-        self._delivered_at: _C.Cursor | None = None
+        self._key = 0
         self.progress = plan.progress()
-        self.size = plan.size
+        self.length = plan.length
+
+    def size(self) -> int:
+        in_lockstep = self.progress.upcoming().in_lockstep
+        return self._config.options.batch_count(self.length(), in_lockstep)
 
     def iterate(self) -> Iterator[Any]:
         if isinstance(self._plan, OwnOrder):
@@ -139,20 +143,19 @@ class Pipeline:
             pool.close()
         if step is None:
             raise RuntimeError("the loader has no batch")
-        self._delivered_at = cursor
+        self._key = self._config.options.upcoming_key(cursor, step.position)
         return self._tensors.put_back(step.batch, self._transfer.move(self._tensors.of(step.batch)))
 
     def batch_key(self) -> int:
         """As `DataLoader::batch_key` in C++."""
-        assert self._delivered_at is not None
-        return _C.batch_key(self._delivered_at, self._config.options.rank)
+        return self._key
 
     def _batches(self, token: int) -> Iterator[Any]:
         reader = _Reader(self, self._plan, self._tensors)
         iteration = _C.Iteration(self.progress, self._transfer)
         try:
             while iteration.next(token, reader):
-                peeks, self._delivered_at = self._peeks, iteration.delivered_at()
+                peeks, self._key = self._peeks, iteration.key()
                 yield reader.delivered.pop()
                 if self._peeks != peeks:
                     iteration.interrupt()

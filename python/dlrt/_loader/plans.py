@@ -46,8 +46,8 @@ class OwnOrder:
     def progress(self) -> _C.Progress:
         return _C.Progress(self._options, len(self.dataset))
 
-    def size(self) -> int:
-        return self._options.batch_count(len(self.dataset))
+    def length(self) -> int:
+        return len(self.dataset)
 
     def steps(self, cursor: _C.Cursor, pool: Pool) -> Iterator[Step]:
         return _dispatch(self._tasks(cursor), pool)
@@ -59,11 +59,10 @@ class OwnOrder:
         pass
 
     def _tasks(self, cursor: _C.Cursor) -> Iterator[tuple[int, None, Task]]:
-        seed, epoch, salt, position = cursor.seed, cursor.epoch, cursor.salt, cursor.position
-        length = len(self.dataset)
+        seed, epoch, salt, length = cursor.seed, cursor.epoch, cursor.salt, len(self.dataset)
         order = _C.Order(length, seed, epoch, self._options.shuffle)
-        while found := self._options.slice_at(position, length):
-            begin, count, position = found
+        while found := self._options.batch_at(cursor, length):
+            begin, count, position, cursor = found
             yield position, None, Task(seed, epoch, salt, begin, order.indices(begin, count))
 
 
@@ -77,14 +76,19 @@ class SourceOrder(OwnOrder):
     def progress(self) -> _C.Progress:
         return self._planner.progress(self._options, len(self.dataset))
 
+    def steps(self, cursor: _C.Cursor, pool: Pool) -> Iterator[Step]:
+        tasks = self._tasks(cursor)
+        # By itself, since planning the next ones waits for their blocks.
+        yield from _dispatch(itertools.islice(tasks, 1), pool)
+        yield from _dispatch(tasks, pool)
+
     def _tasks(self, cursor: _C.Cursor) -> Iterator[tuple[int, None, Task]]:
-        while found := self._options.slice_at(cursor.position, len(self.dataset)):
+        while found := self._options.batch_at(cursor, len(self.dataset)):
             indices = self._planner.prepare(cursor)
             if isinstance(self.dataset, Mixture):
                 indices = list(map(PlannedIndex, indices))
-            begin, _, position = found
+            begin, _, position, cursor = found
             yield position, None, Task(cursor.seed, cursor.epoch, cursor.salt, begin, indices)
-            cursor = cursor.moved_to(cursor.epoch, position)
 
 
 def nested_samplers(sampler: Any, found: list[Any]) -> list[Any]:
@@ -121,8 +125,8 @@ class SamplerOrder:
     def progress(self) -> _C.Progress:
         return _C.Progress(self._options, self._save, self._load, self._mismatches)
 
-    def size(self) -> int:
-        return self._options.batch_count(len(cast(Sized, self._sampler)))
+    def length(self) -> int:
+        return len(cast(Sized, self._sampler))
 
     def steps(self, cursor: _C.Cursor, pool: Pool) -> Iterator[Step]:
         self._memory.begin()
@@ -260,6 +264,15 @@ class SamplerOrder:
                 self._write(mark.at_start, not rewinds)
                 self._skip(items, position, mark.digest, digest)
         while group := list(itertools.islice(items, self._options.global_size)):
+            if self._options.micro_batch_size is not None:
+                digest.add_each(group)
+                before, mark = mark, _Mark(mark.at_start, digest.saved())
+                first, end = cursor.position, cursor.position + len(group)
+                while found := self._options.batch_at(cursor, end):
+                    begin, count, _, cursor = found
+                    task = Task(seed, epoch, salt, begin, group[begin - first :][:count])
+                    yield end, before if cursor.turn else mark, task
+                continue
             if (own := share(group, self._options)) is None:
                 return
             begin, indices = own

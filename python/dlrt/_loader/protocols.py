@@ -22,7 +22,7 @@ class WorkerConfig:
 
 class Step(NamedTuple):
     position: int
-    """The loader's, once this has been handed over."""
+    """Where its global batch ends."""
     samples: int
     mark: Any
     """What the plan must remember from then on."""

@@ -63,8 +63,8 @@ class Streams:
     def progress(self) -> _C.Progress:
         return _C.Progress(self._config.options, self._save, self._load, self._mismatches)
 
-    def size(self) -> int:
-        return self._config.options.batch_count(len(self._config.dataset))
+    def length(self) -> int:
+        return len(self._config.dataset)
 
     def commit(self, step: Step) -> None:
         before, self._mark = step.mark

@@ -22,6 +22,16 @@ def job_history(jobs: Sequence[Job]) -> str:
     return note + table(head, rows, "words") + _commands(shown)
 
 
+def ranks_by_step(jobs: Sequence[Job]) -> list[tuple[int, float | None]]:
+    """The ends of each job's stretch, without the steps that a later job repeated."""
+    points: list[tuple[int, float | None]] = []
+    for job in jobs:
+        if job["ranks"] and job["last_step"] > job["first_step"]:
+            points = [(min(step, job["first_step"]), ranks) for step, ranks in points]
+            points += [(job[end], job["ranks"]) for end in ("first_step", "last_step")]
+    return points
+
+
 def _row(index: int, job: Job) -> list[str]:
     is_timed = job["started"] is not None and job["ended"] is not None
     slurm = f" (SLURM job {job['slurm_job']})" if job["slurm_job"] else ""

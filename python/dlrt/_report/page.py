@@ -10,7 +10,7 @@ from typing import Any
 
 from dlrt._report.chart import Curve, chart
 from dlrt._report.formats import duration, gibibytes, moment, number, table
-from dlrt._report.jobs import job_history
+from dlrt._report.jobs import job_history, ranks_by_step
 
 SIGNATURE = '<meta name="generator" content="dlrt report">'
 
@@ -209,6 +209,9 @@ def _charts(summaries: Sequence[Summary]) -> list[str]:
         for kind, suffix in (("recorded", ""), ("evaluated", ", at evaluations"))
         for key in _keys(summaries, kind)
     ]
+    sizes = [ranks_by_step(summary["jobs"]) for summary in summaries]
+    if any(len({ranks for _, ranks in each}) > 1 for each in sizes):
+        charts.append(chart("Ranks", list(map(Curve, sizes, marks)), last_step, [0]))
     for key, title, unit, floor in (
         ("samples_per_second", "Samples per second", 1, [0]),
         ("useful_share", "Useful, % of the time so far", 0.01, [0, 100]),

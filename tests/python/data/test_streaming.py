@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -330,6 +331,32 @@ def test_a_plain_torch_loader_becomes_one_that_streams(bucket, tmp_path, ranks):
         theirs = torch.utils.data.DataLoader(tokens, 4, sampler is None, sampler)
         own = dlrt.DataLoader(tokens, 4, True, seed=3, rank=rank, world_size=ranks)
         assert indices(dlrt.DataLoader.from_torch(theirs, seed=3)) == indices(own)
+
+
+@pytest.mark.parametrize("drops", [(False, False), (True, False), (False, True), (True, True)])
+def test_a_torch_loader_keeps_its_length_and_its_seed_as_a_stream(bucket, tmp_path, drops):
+    put_tokens(bucket, 1, 15)
+    tokens = Tokens(bucket, LENGTH, "int32", cache_dir=tmp_path)
+    for size, seed in [(4, 1), (7, 2)]:
+        sampler = torch.utils.data.DistributedSampler(tokens, 2, 1, seed=seed, drop_last=drops[0])
+        theirs = torch.utils.data.DataLoader(tokens, size, sampler=sampler, drop_last=drops[1])
+        own = dlrt.DataLoader.from_torch(theirs)
+        assert (len(list(own)), own.state_dict()["seed"]) == (len(theirs), seed)
+
+
+def test_the_first_batch_of_workers_waits_for_no_block_and_connects_once(bucket, link, tmp_path):
+    put_tokens(bucket, 1, 64)
+    loader, heads = stream(bucket, tmp_path, num_workers=1, collate_fn=len), []
+    link.script = heads.append
+    assert next(iter(loader)) == 8
+    assert sorted(head.split()[0] for head in heads) == ["GET"] * 8 + ["HEAD"]
+
+
+def test_an_idle_loader_lets_go_of_the_files_in_its_cache(bucket, tmp_path):
+    put_tokens(bucket, 1, 512)
+    batches = iter(stream(bucket, tmp_path))
+    assert len(together([batches], 2)) == 2
+    eventually(lambda: str(tmp_path) not in Path("/proc/self/maps").read_text())
 
 
 def test_a_job_goes_on_when_its_folder_grows_and_is_indexed_again(bucket, tmp_path):

@@ -2,6 +2,7 @@
 
 #include "support/drill_link.h"
 #include "support/early_exit.h"
+#include "support/elastic_agent.h"
 #include "support/report.h"
 #include "support/stop_mark.h"
 
@@ -103,6 +104,7 @@ void Shutdown::throw_preempted() {
         "again. Use checkpoints.every() to avoid repeating steps";
   }
   if (is_news && ranks_.leads()) send_log(message);
+  elastic_agent::leave_if_noticed();
   throw Preempted(message);
 }
 

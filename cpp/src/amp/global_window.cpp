@@ -1,0 +1,158 @@
+#include "amp/global_window.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
+#include <unistd.h>
+
+#include "amp/gradient_hooks.h"
+#include "amp/gradients.h"
+#include "host/cores.h"
+#include "support/hash.h"
+#include "support/report.h"
+
+namespace dlrt {
+
+GlobalWindow::GlobalWindow(const MixedPrecisionOptions& options,
+                           const std::vector<at::Tensor>& parameters, c10::Device device)
+    : options_(options),
+      device_(device),
+      buffers_(options),
+      listener_(std::make_shared<MicroBatchLoader::Listener>(
+          [this](const MicroBatch& micro) { note_delivery(micro); })) {
+  const Parallelism& parallelism = options.parallelism;
+  require(options.accumulate == 1,
+          "accumulate cannot be combined with a loader, whose global batch is the window");
+  const bool is_sharded = parallelism.shards != nullptr;
+  options.loader->attach(listener_, is_sharded, parallelism.collectives.rank, parallelism.size);
+  // Sums on a CPU are split among its threads, of which fewer ranks would each have more.
+  if (device.is_cpu() && !user_chose_threads(std::getenv, "/proc/" + std::to_string(getppid())))
+    at::set_num_threads(1);
+  if (is_sharded) return;
+  if (parallelism.set_sync) {
+    parallelism.set_sync(false, false);
+    return;
+  }
+  require(std::ranges::none_of(parameters, has_reducer),
+          "the model is inside a DistributedDataParallel, which would average its gradients too. "
+          "Pass that wrapper to MixedPrecision, or use none.");
+  std::vector<at::Tensor> all = parameters;
+  if (options.named_parameters) {
+    all.clear();
+    for (const auto& [name, parameter] : options.named_parameters()) all.push_back(parameter);
+  }
+  for (const auto& list : {options.statistics, options.buffers}) {
+    if (list) std::ranges::copy(list(), std::back_inserter(all));
+  }
+  broadcast_all(all, parallelism);
+}
+
+void GlobalWindow::seed(int64_t number) const {
+  const std::array words{micro_.key, static_cast<uint64_t>(number)};
+  const uint64_t key = short_hash_of(std::as_bytes(std::span(words)));
+  for (const c10::Device device : {c10::Device(c10::kCPU), device_}) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_current_seed(key);
+    if (device_.is_cpu()) break;
+  }
+  if (options_.seed) options_.seed(key);
+}
+
+void GlobalWindow::note_delivery(const MicroBatch& micro) {
+  if (micro.pass != micro_.pass) {  // A loop that was left has no more to add.
+    deliveries_ = 0;
+    is_open_ = false;
+  }
+  ++deliveries_;
+  micro_ = micro;
+  if (micro.turn == 0) buffers_.begin();
+  seed(micro.number);
+}
+
+at::Tensor GlobalWindow::totals_of(const at::Tensor& loss, const at::Tensor& weight) const {
+  const at::NoGradGuard no_grad;
+  const at::Tensor own = beside(weight.to(c10::kFloat), loss).reshape(1);
+  std::vector parts{own, at::where(own.gt(0), loss.detach().reshape(1).to(c10::kFloat) * own, 0.0)};
+  if (const at::Tensor changes = buffers_.changes(); changes.defined()) {
+    const double share = static_cast<double>(micro_.samples) / static_cast<double>(micro_.total);
+    parts.push_back(changes.to(own.options()).mul(share));
+  }
+  return at::cat(parts).to(device_);
+}
+
+at::Tensor GlobalWindow::add_replicated(const std::vector<at::Tensor>& parameters,
+                                        const at::Tensor& share, const at::Tensor& totals) {
+  std::vector<at::Tensor> trained;
+  for (const at::Tensor& parameter : parameters) {
+    parameter.mutable_grad().reset();
+    if (parameter.requires_grad()) trained.push_back(parameter);
+  }
+  if (!replicated_ || !replicated_->suits(trained, totals)) {
+    require(micro_.turn == 0,
+            "parameters were frozen or unfrozen inside a global batch. Do that "
+            "only after backward() has returned true.");
+    replicated_.emplace(std::move(trained), totals, options_.parallelism);
+  }
+  return replicated_->add(micro_, totals, [&] { share.backward(); });
+}
+
+at::Tensor GlobalWindow::add_sharded(const std::vector<at::Tensor>& parameters,
+                                     const at::Tensor& loss, const at::Tensor& weight,
+                                     const at::Tensor& totals, GradScaler& scaler) {
+  if (micro_.turn == 0 || !sharded_) sharded_.emplace(micro_.turns, options_.parallelism);
+  sharded_->add(parameters, loss, weight, scaler);
+  sharded_totals_ = micro_.turn == 0 ? totals : sharded_totals_.add(totals);
+  if (!micro_.is_last()) return {};
+  sharded_->end(parameters);
+  if (options_.parallelism.size > 1) options_.parallelism.sum(sharded_totals_);
+  return sharded_totals_;
+}
+
+std::optional<LocalGradients> GlobalWindow::add(const std::vector<at::Tensor>& parameters,
+                                                const at::Tensor& loss,
+                                                const std::optional<at::Tensor>& weight,
+                                                GradScaler& scaler) {
+  require(
+      deliveries_ > 0,
+      "backward() needs a new micro-batch from the loader that MixedPrecision was given. Call it "
+      "once for each, with the sum of your losses.");
+  require(
+      deliveries_ == 1 && is_open_ == (micro_.turn > 0),
+      "the loader has given micro-batches that backward() has not been called for. Iterate over "
+      "it directly, with no prefetching wrapper, and pass weight=0 to leave one out.");
+  require(micro_.turn == 0 || is_weighted_ == weight.has_value(),
+          "pass weight= for all micro-batches of a global batch, or for none");
+  require_scalar_loss(loss);
+  is_weighted_ = weight.has_value();
+  const auto count = static_cast<double>(micro_.count);
+  // By default they are weighted by their samples, so that the weights' mean is 1.
+  const double by_size =
+      count * static_cast<double>(micro_.samples) / static_cast<double>(micro_.total);
+  at::Tensor own = checked_weight(weight.value_or(at::scalar_tensor(by_size, c10::kDouble)), loss);
+  if (micro_.samples == 0) own = own.new_zeros({});
+
+  const at::Tensor totals = totals_of(loss, own);
+  const bool is_sharded = options_.parallelism.shards != nullptr;
+  const at::Tensor sums =
+      is_sharded ? add_sharded(parameters, loss, own, totals, scaler)
+                 : add_replicated(parameters, scaler.scale(loss.mul(own.div(count))), totals);
+  buffers_.rewind(micro_);
+  deliveries_ = 0;
+  is_open_ = !micro_.is_last();
+  if (is_open_) return std::nullopt;
+
+  const at::NoGradGuard no_grad;
+  const at::Tensor inverse = at::where(sums[0].gt(0), sums[0].reciprocal(), 0.0);
+  if (is_weighted_ && !is_sharded) multiply(dense_gradients(parameters), inverse.mul(count));
+  loss_ = sums[1].mul(inverse);
+  buffers_.end(sums.slice(0, 2));
+  options_.loader->end_global_batch();
+  seed(micro_.count);  // What the script draws before the next one is then alike too.
+  return LocalGradients(parameters, options_.parallelism);
+}
+
+}  // namespace dlrt

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+
+// Under `torchrun --nnodes=MIN:MAX`, a node's agent starts its ranks again after they have stopped.
+// On a node that is about to end, it must go instead, so that the others go on without it.
+namespace dlrt::elastic_agent {
+
+/// The agent that has started this process, if its job may change its number of nodes.
+std::optional<pid_t> find();
+
+/// This node itself has had a notice.
+void noticed();
+/// Ends the agent if it has. Call it once the last checkpoint is safe.
+void leave_if_noticed();
+
+}  // namespace dlrt::elastic_agent
