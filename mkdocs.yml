@@ -71,6 +71,7 @@ nav:
       - docs/importing.md
       - docs/mirror.md
       - docs/ranks.md
+      - docs/elastic.md
       - docs/gpu.md
       - docs/trainers.md
       - docs/native.md

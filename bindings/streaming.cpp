@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "data/batch_planner.h"
 #include "data/progress.h"
+#include "data/saved_layout.h"
 #include "dlrt/mixture.h"
 #include "dlrt/shards.h"
 #include "images/index_writer.h"
@@ -71,6 +72,12 @@ void bind_streaming(py::module_& module) {
           indices.push_back(sample.index);
         return indices;
       });
+
+  module.def("layout_moved_to", [](const Value& state, int64_t epoch, int64_t position) {
+    const Cursor was{.epoch = state.at("epoch").as<int64_t>(),
+                     .position = state.at("position").as<int64_t>()};
+    return layout_moved_to(state.at("layout"), was, epoch, position);
+  });
 
   py::class_<data::IndexWriter>(module, "IndexWriter")
       .def(py::init())

@@ -142,7 +142,7 @@ class MixedPrecision final : public Stateful {
   /// The last window's gradient norm before clipping; undefined without `clip_norm` or
   /// `track_norm`.
   const at::Tensor& grad_norm() const;
-  /// With a `loader`: the last global batch's mean loss, on all ranks. Undefined before the first.
+  /// With a `loader`: the last global batch's mean loss, which is alike on all ranks.
   const at::Tensor& loss() const;
   /// The updates of the whole run that were skipped. May wait for the device.
   int64_t skipped_steps() const;
@@ -155,6 +155,7 @@ class MixedPrecision final : public Stateful {
   std::optional<Value> script_state() const override { return std::nullopt; }
   std::vector<std::string> mismatches(const Value& saved) const override;
   std::vector<std::string> per_rank_keys() const override { return {"window", "statistics"}; }
+  bool is_elastic() const override;
 
  private:
   class Impl;

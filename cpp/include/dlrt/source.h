@@ -42,11 +42,12 @@ struct StreamOptions {
 struct Layout {
   /// The source itself, or one source of a mixture.
   struct Part {
-    int64_t size = 0;    ///< In samples.
-    int64_t block = 0;   ///< The samples that are downloaded together, or 0 for a local source.
-    int64_t window = 0;  ///< The blocks whose samples are shuffled together: a power of two.
-    double weight = 1;   ///< In a mixture.
-    uint64_t name = 0;   ///< In a mixture: a hash of its locations, or 0 if it has none.
+    int64_t size = 0;     ///< In samples.
+    int64_t block = 0;    ///< The samples that are downloaded together, or 0 for a local source.
+    int64_t window = 0;   ///< The blocks whose samples are shuffled together: a power of two.
+    double weight = 1;    ///< In a mixture.
+    uint64_t name = 0;    ///< In a mixture: a hash of its locations, or 0 if it has none.
+    uint64_t shards = 0;  ///< Of a stream: a hash of its shards' names, without their folders.
   };
   std::vector<Part> parts;  ///< Empty for a local source that is no mixture.
   bool is_mixture = false;  ///< Whether the parts take turns.

@@ -99,6 +99,9 @@ class Stateful {
   virtual bool is_per_rank() const { return false; }
   virtual std::vector<std::string> per_rank_keys() const { return {}; }
 
+  /// Whether it makes training give the same bits on any number of ranks.
+  virtual bool is_elastic() const { return false; }
+
   /// Lets an object merge the per-rank entries of other ranks: returns what to load in place of
   /// `saved`, made of any parts of theirs. Only the tensors in it are read, and onto the CPU.
   virtual std::optional<Value> reshard(const Value& /*saved*/, const SavedRanks& /*ranks*/) const {

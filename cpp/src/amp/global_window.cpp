@@ -11,6 +11,7 @@
 #include "amp/gradient_hooks.h"
 #include "amp/gradients.h"
 #include "host/cores.h"
+#include "support/elastic_agent.h"
 #include "support/hash.h"
 #include "support/report.h"
 
@@ -26,6 +27,7 @@ GlobalWindow::GlobalWindow(const MixedPrecisionOptions& options,
   const Parallelism& parallelism = options.parallelism;
   require(options.accumulate == 1,
           "accumulate cannot be combined with a loader, whose global batch is the window");
+  elastic_agent::require_resizable();
   const bool is_sharded = parallelism.shards != nullptr;
   options.loader->attach(listener_, is_sharded, parallelism.collectives.rank, parallelism.size);
   // Sums on a CPU are split among its threads, of which fewer ranks would each have more.

@@ -255,6 +255,8 @@ const at::Tensor& MixedPrecision::grad_norm() const {
 const at::Tensor& MixedPrecision::loss() const {
   const auto& global = impl_->global;
   if (!global) fail("the loss of a global batch is known only if MixedPrecision has a loader");
+  if (!global->loss().defined())
+    fail("there is no loss yet. Read it once backward() has returned true.");
   return global->loss();
 }
 
@@ -320,6 +322,10 @@ Value MixedPrecision::outline() const {
                      {"skipped_steps", impl_->skips.total()},
                      {"statistics", backup.defined() ? Value(backup) : Value()},
                      {"window", impl_->window.state_dict(named, impl_->scaler.get_scale())}};
+}
+
+bool MixedPrecision::is_elastic() const {
+  return impl_->global && !impl_->options.parallelism.shards;
 }
 
 std::vector<std::string> MixedPrecision::mismatches(const Value& saved) const {

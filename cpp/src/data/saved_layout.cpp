@@ -17,13 +17,26 @@ data::Layout layout_in(const Value* saved) {
   for (const Value& part : saved->at("parts").as<Value::List>()) {
     layout.parts.push_back({part.at("size").as<int64_t>(), part.at("block").as<int64_t>(),
                             part.at("window").as<int64_t>(), part.at("weight").as<double>(),
-                            std::bit_cast<uint64_t>(part.at("name").as<int64_t>())});
+                            std::bit_cast<uint64_t>(part.at("name").as<int64_t>()),
+                            std::bit_cast<uint64_t>(part.at("shards").as<int64_t>())});
   }
   return layout;
 }
 
+std::shared_ptr<const MixtureStart> start_in(const Value& saved) {
+  MixtureStart start{saved.at("start_epoch").as<int64_t>(),
+                     saved.at("start_position").as<int64_t>()};
+  for (const Value& part : saved.at("parts").as<Value::List>())
+    start.taken.push_back(part.at("taken").as<int64_t>());
+  return std::make_shared<MixtureStart>(std::move(start));
+}
+
+EpochSize epoch_in(const Value& saved) {
+  return {saved.at("length").as<int64_t>(), saved.at("unit").as<int64_t>()};
+}
+
 bool has_same_order(const SourcePart& a, const SourcePart& b) {
-  return a.size == b.size && a.block == b.block && a.window == b.window;
+  return a.size == b.size && a.block == b.block && a.window == b.window && a.shards == b.shards;
 }
 
 }  // namespace
@@ -39,6 +52,7 @@ Value save_layout(const data::Layout& layout, EpochSize epoch, const Cursor& cur
                                    {"window", part.window},
                                    {"weight", part.weight},
                                    {"name", std::bit_cast<int64_t>(part.name)},
+                                   {"shards", std::bit_cast<int64_t>(part.shards)},
                                    {"taken", start.taken[i]}});
   }
   return Value::Dict{{"is_mixture", layout.is_mixture},
@@ -72,7 +86,8 @@ std::optional<std::string> layout_mismatch(const Value* saved, const data::Layou
                             std::ranges::equal(before.parts, layout.parts, has_same_order);
   if (is_unchanged || !is_inside_epoch) return std::nullopt;
   return "It was saved in the middle of an epoch, whose order would now differ: the dataset has "
-         "moved to or from S3, become or ceased to be a mixture, or changed. Use the same dataset, "
+         "moved to or from S3, become or ceased to be a mixture, or has other shards. Use the same "
+         "dataset, "
          "or leave the loader out of the restore.";
 }
 
@@ -83,17 +98,21 @@ std::shared_ptr<const MixtureStart> load_mixture_start(const Value* saved,
   if (!layout.is_mixture) return nullptr;
   MixtureStart start{now.epoch, now.position};
   if (saved == nullptr || !before.is_mixture) return std::make_shared<MixtureStart>(start);
-  MixtureStart earlier{saved->at("start_epoch").as<int64_t>(),
-                       saved->at("start_position").as<int64_t>()};
-  for (const Value& part : saved->at("parts").as<Value::List>())
-    earlier.taken.push_back(part.at("taken").as<int64_t>());
-  was.mixture_start = std::make_shared<MixtureStart>(earlier);
-  const EpochSize saved_epoch{saved->at("length").as<int64_t>(), saved->at("unit").as<int64_t>()};
+  was.mixture_start = start_in(*saved);
+  const EpochSize saved_epoch = epoch_in(*saved);
   if (saved_epoch == epoch &&
       std::ranges::equal(before.parts, layout.parts, {}, &SourcePart::weight, &SourcePart::weight))
     return was.mixture_start;
   start.taken = taken_before(before.parts, saved_epoch, was);
   return std::make_shared<MixtureStart>(start);
+}
+
+Value layout_moved_to(const Value& saved, Cursor was, int64_t epoch, int64_t position) {
+  const data::Layout layout = layout_in(&saved);
+  was.mixture_start = start_in(saved);
+  const MixtureStart start{epoch, position, taken_before(layout.parts, epoch_in(saved), was)};
+  return save_layout(layout, epoch_in(saved),
+                     {.mixture_start = std::make_shared<MixtureStart>(start)});
 }
 
 }  // namespace dlrt

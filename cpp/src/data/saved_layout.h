@@ -14,5 +14,7 @@ std::optional<std::string> layout_mismatch(const Value* saved, const data::Layou
 std::shared_ptr<const MixtureStart> load_mixture_start(const Value* saved,
                                                        const data::Layout& layout, EpochSize epoch,
                                                        Cursor was, const Cursor& now);
+/// A mixture's saved layout, such that its sources go on from `was` at another place of the loader.
+Value layout_moved_to(const Value& saved, Cursor was, int64_t epoch, int64_t position);
 
 }  // namespace dlrt

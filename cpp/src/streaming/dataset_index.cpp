@@ -116,6 +116,11 @@ class ShardFinder {
     RemoteShard& shard =
         found.emplace_back(RemoteShard{object, {}, index.index, index.tables_offset});
     const auto entry = index.description.find(object.url.substr(folder.size()));
+    if (entry == index.description.end() && given_index_) {
+      fail(
+          "{0} is not in the index {1}. Pass this folder's index, or run: dlrt index {2} --out {1}",
+          object.url, *given_index_, folder);
+    }
     if (entry == index.description.end()) return;
     shard.description = *entry;
     if (const uint64_t bytes = entry->at("bytes"); bytes != object.bytes) {

@@ -81,6 +81,8 @@ RemoteSamples::RemoteSamples(std::vector<SampleRange> ranges, const StreamOption
     : ranges_(std::move(ranges)), starts_{0} {
   uint64_t bytes = 0;
   for (const SampleRange& range : ranges_) {
+    const std::string name = range.object.url.substr(range.object.url.rfind('/'));
+    part_.shards = short_hash_of(fmt::format("{} {} {}", part_.shards, name, range.count));
     starts_.push_back(part_.size += range.count);
     const std::string version = fmt::format("{} {}", range.object.url, range.object.etag);
     versions_.push_back(short_hash_of(version));

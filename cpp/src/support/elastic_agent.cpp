@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "support/report.h"
+#include "support/variables.h"
 
 namespace dlrt::elastic_agent {
 namespace {
@@ -39,9 +40,8 @@ bool has_range(const std::string& text, const std::string& name) {
   return value >> least && value.get() == ':' && value >> most && most > least;
 }
 
-}  // namespace
-
-std::optional<pid_t> find() {
+/// The agent that has started this process, if its job may change its number of nodes.
+std::optional<pid_t> find_agent() {
   if (std::getenv("TORCHELASTIC_RUN_ID") == nullptr) return std::nullopt;
   // A shell or `dlrt run` may stand between, and has the variables that the agent gave it.
   for (pid_t process = getppid(); process > 0; process = parent_of(process)) {
@@ -54,12 +54,27 @@ std::optional<pid_t> find() {
   return std::nullopt;
 }
 
+}  // namespace
+
+void require_resizable() {
+  if (!find_agent()) return;
+  // Agents that share a store tell a new node of it only in their first round, so it waits for
+  // ever.
+  const bool is_shared = variable(std::getenv, "TORCHELASTIC_USE_AGENT_STORE") == "True";
+  if (is_shared || variable(std::getenv, "TORCHELASTIC_MAX_RESTARTS") == "0") {
+    fail(
+        "torchrun was given a range of nodes, but as it was started it would {}. Start it as: "
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --max-restarts=100 ...",
+        is_shared ? "hang when a node arrives" : "end the job when a node leaves");
+  }
+}
+
 void noticed() {
   has_notice = true;
 }
 
 void leave_if_noticed() {
-  if (const auto agent = has_notice.exchange(false) ? find() : std::nullopt) {
+  if (const auto agent = has_notice.exchange(false) ? find_agent() : std::nullopt) {
     fmt::print(stderr, "dlrt: this node leaves the job, which goes on without it.\n");
     kill(*agent, SIGTERM);  // On a signal, it leaves the rendezvous open for the others.
   }

@@ -1,15 +1,11 @@
 #pragma once
 
-#include <sys/types.h>
-
-#include <optional>
-
 // Under `torchrun --nnodes=MIN:MAX`, a node's agent starts its ranks again after they have stopped.
 // On a node that is about to end, it must go instead, so that the others go on without it.
 namespace dlrt::elastic_agent {
 
-/// The agent that has started this process, if its job may change its number of nodes.
-std::optional<pid_t> find();
+/// Refuses such an agent if it could not go on without a node, or take one in.
+void require_resizable();
 
 /// This node itself has had a notice.
 void noticed();

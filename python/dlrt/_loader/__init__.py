@@ -24,6 +24,7 @@ from dlrt._loader.streams import Streams
 from dlrt._sources import Source
 from dlrt._sources.mixture import NEEDS_OWN_ORDER, Mixture, holds_mixture
 from dlrt._state.adapter import Native
+from dlrt._world import rank_and_size
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ class DataLoader(Native):
         self.dataset = dataset
         self.batch_size: Any = None if batch_sampler is not None else batch_size
         self._options = options
+        self._expects_one_rank = world_size is None and rank_and_size()[1] == 1
         if micro_batch_size is not None:
             self.batch_size = micro_batch_size
         elif global_batch_size is not None and (own := options.slice_at(0, options.global_size)):
@@ -213,6 +215,12 @@ class DataLoader(Native):
             **options: Arguments of `dlrt.DataLoader` to add or replace, such as `device`.
         """
         if isinstance(loader, DataLoader) and not options:
+            if loader._expects_one_rank and rank_and_size()[1] > 1:
+                raise ValueError(
+                    "this dlrt.DataLoader was created before the process group, so every rank "
+                    "would get the same batches. Create it later, as in train_dataloader(), or "
+                    "pass torch's DataLoader. If each rank has its own data, pass world_size=1."
+                )
             return loader
         if not isinstance(loader, Iterable) or isinstance(loader, DataLoader):
             raise TypeError(f"from_torch needs torch's DataLoader, not a {type(loader).__name__}")

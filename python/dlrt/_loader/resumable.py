@@ -5,7 +5,24 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from dlrt import _C
 from dlrt._loader import DataLoader
+from dlrt._sources.mixture import Mixture
+
+
+def resume_mixture(loader: DataLoader, state: dict[str, Any], epoch: int, batches: int) -> bool:
+    """Puts it where a trainer expects it, with each source where `state` has it.
+
+    Returns False, and does nothing, unless both are of a mixture.
+    """
+    if not (isinstance(loader.dataset, Mixture) and state.get("layout", {}).get("is_mixture")):
+        return False
+    position = batches * loader._options.global_size
+    layout = _C.layout_moved_to(state, epoch, position)
+    loader.load_state_dict(
+        state | dict(epoch=epoch, position=position, length=len(loader.dataset), layout=layout)
+    )
+    return True
 
 
 class Resumable:

@@ -185,7 +185,7 @@ def test_running_statistics_take_one_step_towards_the_mean_of_the_micro_batches(
 
 
 def test_gradients_are_added_along_a_tree_that_never_changes():
-    values = torch.tensor([1e8, 3, -1e8, 5, 7e7, 1, -7e7]) * 7
+    values = torch.tensor([1e8, 3, -1e8, 5, 2, 1, 9]) * 7
     model = nn.Linear(1, 1, bias=False)
     loader = dlrt.DataLoader(Tensors(values), global_batch_size=7, micro_batch_size=1, seed=1)
     amp = dlrt.MixedPrecision(model, torch.optim.SGD(model.parameters(), 0), loader=loader)

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import dlrt
+from dlrt._loader.resumable import resume_mixture
 from dlrt.data import Mixture, Tensors, Tokens
+from launching import on_ranks
 from loading import Drawing, assert_resumes_at_every_step, merged
 
 SIZES = 7, 30, 11
@@ -108,6 +110,37 @@ def test_what_drop_last_leaves_out_comes_in_the_next_epoch(seed):
     for number, size in enumerate(SIZES):
         own = [value % 100 for value in seen if value // 100 == number]
         assert own == [turn % size for turn in range(len(own))]
+
+
+def test_sources_keep_their_places_wherever_a_trainer_puts_the_loader():
+    seen, state = [], None
+    for size, weights, place in [
+        (4, [3, 1, 1], None),
+        (5, [0, 1, 1], (9, 2)),
+        (2, [1, 1, 1], (0, 7)),
+    ]:
+        loader = dlrt.DataLoader(Mixture(sources(), weights, 60), size)
+        if place:
+            assert resume_mixture(loader, state, *place)
+            assert (loader.epoch, loader.position) == (place[0], place[1] * size)
+        seen += values(itertools.islice(loader, 6))
+        state = loader.state_dict()
+    for number, size in enumerate(SIZES):
+        own = [value % 100 for value in seen if value // 100 == number]
+        assert own == [turn % size for turn in range(len(own))]
+
+
+def take_over_an_early_loader():
+    early, own = (dlrt.DataLoader(range(8), world_size=size) for size in (None, 1))
+    dlrt.init()
+    assert dlrt.DataLoader.from_torch(own) is own
+    with pytest.raises(ValueError, match="before the process group"):
+        dlrt.DataLoader.from_torch(early)
+
+
+@pytest.mark.slow
+def test_a_trainer_refuses_a_loader_that_would_give_all_ranks_the_same_batches():
+    on_ranks(2, take_over_an_early_loader, init=False)
 
 
 def test_files_of_one_length_may_move_but_not_change_places(tmp_path):

@@ -359,6 +359,15 @@ def test_an_idle_loader_lets_go_of_the_files_in_its_cache(bucket, tmp_path):
     eventually(lambda: str(tmp_path) not in Path("/proc/self/maps").read_text())
 
 
+def test_other_shards_of_the_same_length_are_refused_inside_an_epoch(bucket, tmp_path):
+    for folder in "ab":
+        put_tokens(f"{bucket}/{folder}", 3, 16)
+    next(iter(first := stream(f"{bucket}/a/00[01].bin", tmp_path)))
+    stream(f"{bucket}/b/00[01].bin", tmp_path).load_state_dict(first.state_dict())
+    with pytest.raises(RuntimeError, match="has other shards"):
+        stream(f"{bucket}/a/00[12].bin", tmp_path).load_state_dict(first.state_dict())
+
+
 def test_a_job_goes_on_when_its_folder_grows_and_is_indexed_again(bucket, tmp_path):
     put_notes(bucket)
     command("index", bucket)

@@ -10,12 +10,18 @@ import pytest
 
 import dlrt
 from helpers import assert_same, eventually
-from launching import TORCHRUN, environment, launch
+from launching import TORCHRUN, environment, launch, torchrun
 from namespaces import hosts_on_a_switch, kill_all_in
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("elastic.py")
+
+
+def test_an_agent_that_could_take_in_no_node_is_refused_with_the_remedy(tmp_path):
+    command = torchrun(1, "--nnodes", "1:2", "--rdzv-conf=last_call_timeout=0")
+    with pytest.raises(AssertionError, match="Start it as: TORCH_DISABLE_SHARE"):
+        launch(*command, SCRIPT, tmp_path, "node")
 
 
 def test_a_job_loses_a_node_to_a_notice_and_one_to_a_kill_gains_one_and_keeps_its_bits(tmp_path):
@@ -41,7 +47,8 @@ def test_a_job_loses_a_node_to_a_notice_and_one_to_a_kill_gains_one_and_keeps_it
 
         def start(node):
             settings = f"is_host={int(node == 0)},last_call_timeout=6,keep_alive_interval=2"
-            command = [*TORCHRUN, "--nnodes=1:3", "--max-restarts=9", "--rdzv-backend=c10d"]
+            command = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *TORCHRUN]
+            command += ["--nnodes=1:3", "--max-restarts=9", "--rdzv-backend=c10d"]
             command += ["--rdzv-endpoint=192.0.2.1:29400", f"--rdzv-conf={settings}"]
             command += [f"--local-addr=192.0.2.{node + 1}", SCRIPT, tmp_path, str(node)]
             output = stack.enter_context((tmp_path / f"{node}.log").open("w"))

@@ -90,7 +90,11 @@ class Restoring {
       warn("{} holds NaN or infinity in {}. To go back, pass restore() an earlier step.",
            stored.path.string(), manifest.nonfinite.front());
     }
-    if (const auto changes = changes_since(manifest.environment, target_.ranks.size());
+    Environment recorded = manifest.environment;
+    if (std::ranges::any_of(target_.state,
+                            [](const auto& each) { return each.second->is_elastic(); }))
+      recorded.erase("ranks");
+    if (const auto changes = changes_since(recorded, target_.ranks.size());
         !options_.only && !changes.empty()) {
       warn("{} was saved on a different set-up, so the run may not be reproduced bit for bit:{}",
            stored.path.string(), indented(changes));

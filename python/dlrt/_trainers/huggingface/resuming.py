@@ -10,7 +10,7 @@ from transformers.trainer_utils import has_length
 
 from dlrt._loader import DataLoader
 from dlrt._loader.foreign import shield_workers_of
-from dlrt._loader.resumable import Resumable
+from dlrt._loader.resumable import Resumable, resume_mixture
 from dlrt._log import logger
 from dlrt._trainers.huggingface import progress
 from dlrt._trainers.huggingface.model_files import ModelFiles, is_exportable
@@ -139,6 +139,12 @@ class Resuming(Trainer):
         if place.updates < updates_an_epoch:
             loop.loader.batches_to_skip = place.updates * self.args.gradient_accumulation_steps
             place.phase = _FINISHED if place.phase == _AFTER_EPOCH else place.phase
+        epoch, skipped = (
+            place.epoch + place.updates // updates_an_epoch,
+            loop.loader.batches_to_skip,
+        )
+        if resume_mixture(loop.loader.loader, saved["loader"], epoch, skipped):
+            loop.loader.batches_to_skip = 0
         return place.epoch
 
     def _run_epoch(self, **arguments: Any) -> None:  # type: ignore[override]

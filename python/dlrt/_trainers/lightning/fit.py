@@ -15,7 +15,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from dlrt._loader import DataLoader
-from dlrt._loader.resumable import Resumable
+from dlrt._loader.resumable import Resumable, resume_mixture
 from dlrt._log import logger
 from dlrt._state import shards
 from dlrt._trainers.job import Job, get_generators, set_generators
@@ -130,11 +130,16 @@ class Fit:
             )
         done = self._loop.batch_progress.current.completed
         is_inside = self.is_inside_epoch() if saved else self._trainer.fit_loop.restarting
-        for original, each in zip(originals, combined.flattened, strict=True):
+        states = saved["loaders"] if saved else []
+        for number, (original, each) in enumerate(zip(originals, combined.flattened, strict=True)):
+            skipped = done % (sized_len(each) or done + 1) if is_inside else 0
+            state = states[number] if len(states) == len(originals) else {}
+            if resume_mixture(self._loaders[number], state, self._epoch, skipped):
+                continue
             if each is not original or saved or not self._trainer.fit_loop.restarting:
                 each.set_epoch(self._epoch)
-            if each is not original and is_inside:
-                each.batches_to_skip = done % (sized_len(each) or done + 1)
+            if each is not original:
+                each.batches_to_skip = skipped
 
     def is_inside_epoch(self) -> bool:
         """Whether the restored checkpoint's epoch is still to be finished."""
