@@ -1,6 +1,7 @@
 """A bucket's credentials, region and endpoint, found as the AWS CLI finds them."""
 
 import os
+import time
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
@@ -17,6 +18,8 @@ _CONNECT_SECONDS = 5
 _SILENT_SECONDS = 20
 _ATTEMPTS = 4
 _METADATA_ATTEMPTS = 5
+_CREDENTIAL_LOOKUPS = 3
+_CREDENTIAL_SECONDS = 5
 
 
 class _NotSent(Exception):
@@ -42,15 +45,25 @@ def _session() -> Any:
     return session
 
 
+def _credentials(session: Any) -> Any:
+    """botocore does not ask again for a metadata token that comes late, so the whole lookup is
+    repeated. A slow one is not, since off EC2 each waits for all of its time-outs."""
+    deadline = time.monotonic() + _CREDENTIAL_SECONDS
+    for _ in range(_CREDENTIAL_LOOKUPS):
+        if (found := session.get_credentials()) is not None:
+            return found
+        if time.monotonic() > deadline:
+            break
+    raise botocore.exceptions.NoCredentialsError
+
+
 class Connection:
     """botocore's client for the bucket's own region. Thread safe."""
 
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket
         self._session = _session()
-        self.credentials = self._session.get_credentials()
-        if self.credentials is None:
-            raise botocore.exceptions.NoCredentialsError
+        self.credentials = _credentials(self._session)
         self.attempts: int = self._session.get_config_variable("max_attempts") or _ATTEMPTS
         self.ca_bundle: str = (
             self._session.get_config_variable("ca_bundle")

@@ -10,6 +10,7 @@ import sys
 import textwrap
 import uuid
 import warnings
+from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -75,6 +76,42 @@ def test_the_first_step_finds_a_missing_kms_permission(run, bucket, link):
     ):
         dlrt.CheckpointManager(run, small_state(), mirror=bucket).step()
     assert s3.unfinished(bucket) == []
+
+
+@pytest.fixture
+def role(link, server, monkeypatch):
+    """The way to a metadata service on loopback, which has the only credentials."""
+    keys = dict(AccessKeyId="owner", SecretAccessKey="dummy", Token="")
+    server.put("iam/security-credentials/", "trainer")
+    server.put(
+        "iam/security-credentials/trainer",
+        json.dumps(keys | {"Expiration": "2100-01-01T00:00:00Z"}),
+    )
+    with s3.Proxy(urlsplit(server.endpoint).port) as proxy:
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", proxy.endpoint)
+        for name in ("AWS_EC2_METADATA_DISABLED", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.delenv(name)
+        yield proxy
+        proxy.shutdown()
+
+
+METADATA_FAILURES = {
+    "throttled token": ("/api/token ", [s3.response(429)] * 3),
+    "silent token": ("/api/token ", [s3.SILENCE]),
+    "dropped role": ("/security-credentials/ ", [s3.RESET] * 3),
+    "unavailable keys": ("/trainer ", [s3.response(503)] * 3),
+}
+
+
+@pytest.mark.parametrize("name", METADATA_FAILURES)
+def test_credentials_arrive_though_the_metadata_service_fails_at_first(name, run, bucket, role):
+    path, failures = METADATA_FAILURES[name]
+    left = list(failures)
+    role.script = lambda head: left.pop() if left and path in head else None
+    with dlrt.CheckpointManager(run, dict(w=torch.ones(3)), mirror=bucket) as checkpoints:
+        checkpoints.restore()
+        checkpoints.step()
+    assert not left and command("verify", bucket)[0] == 0
 
 
 def test_requests_are_signed_for_the_buckets_own_region(run, bucket, link, monkeypatch):
