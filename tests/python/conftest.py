@@ -4,6 +4,7 @@ import uuid
 # Before anything is imported, and for every child process: no test may reach a real service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("AWS_EC2_METADATA_SERVICE_ENDPOINT", None)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
 

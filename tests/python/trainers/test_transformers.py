@@ -347,6 +347,103 @@ def test_an_export_loads_with_from_pretrained(lora, run, tmp_path, monkeypatch):
     assert len(list(out.glob("*.safetensors*"))) == 1
 
 
+WORDS = ["<end>", *"abcdefghijklmno"]
+
+
+def language_model():
+    """A random one with dropout and tied embeddings, and a tokenizer that needs no download."""
+    import tokenizers
+    import transformers
+
+    transformers.set_seed(0)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    sizes = dict(vocab_size=len(WORDS), n_embd=8, n_layer=1, n_head=1, n_positions=16)
+    config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
+    return transformers.GPT2LMHeadModel(config), tokenizer
+
+
+def test_trls_sft_trainer_resumes_to_the_same_bits_after_a_notice(tmp_path):
+    import datasets
+    import transformers
+    import trl
+
+    from dlrt.transformers import SpotCallback
+
+    texts = [" ".join(random.choices(WORDS[1:], k=length)) for length in range(3, 13)]
+
+    def make(run, notices):
+        class Script(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                trainer.taken.append(state.global_step + 1)
+                if trainer.taken[-1] in notices:
+                    notice(trainer)
+
+        model, tokenizer = language_model()
+        arguments = trl.SFTConfig(
+            tmp_path / run,
+            max_steps=7,
+            per_device_train_batch_size=2,
+            learning_rate=0.05,
+            logging_steps=2,
+            max_length=16,
+            bf16=False,
+            use_cpu=True,
+            disable_tqdm=True,
+            report_to=[],
+        )
+        trainer = trl.SFTTrainer(
+            model,
+            arguments,
+            train_dataset=datasets.Dataset.from_dict({"text": texts}),
+            processing_class=tokenizer,
+            callbacks=[Script(), SpotCallback()],
+        )
+        trainer.taken = []
+        return trainer
+
+    assert stopped(make("resumed", {3})).taken == [1, 2, 3]
+    (resumed := make("resumed", ())).train()
+    (straight := make("straight", ())).train()
+    assert resumed.taken == [4, 5, 6, 7]
+    assert_same(outcome(resumed), outcome(straight))
+
+
+def save_under_fsdp2(run):
+    """Returns the trained weights, whole."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    from dlrt.transformers import ModelFiles
+
+    model, tokenizer = language_model()
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.transformer.h, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    state = dict(model=model, optimizer=optimizer, huggingface=ModelFiles(model, tokenizer))
+    with dlrt.CheckpointManager(run, state) as checkpoints:
+        tokens = torch.randint(len(WORDS), (2, 2, 8))[mesh.get_rank()]
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        checkpoints.save(1)
+    return {name: shard.full_tensor() for name, shard in model.state_dict().items()}
+
+
+def test_an_export_of_two_ranks_fsdp2_shards_loads_whole_with_its_tokenizer(run, tmp_path):
+    import transformers
+
+    trained, _ = on_ranks(2, save_under_fsdp2, run)
+    out = tmp_path / "out"
+    assert command("export", run, out, "--format", "huggingface")[0] == 0
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert_same(dict(loaded.state_dict()), trained)
+    assert loaded.config.architectures == ["GPT2LMHeadModel"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    assert (tokenizer("c a b").input_ids, tokenizer.eos_token_id) == ([3, 1, 2], 0)
+
+
 def test_an_export_of_another_model_says_what_is_missing(run, tmp_path):
     trainer_for(run).train()
     assert "ModelFiles" in command("export", run, tmp_path / "a", "--format", "huggingface")[2]
