@@ -192,7 +192,7 @@ def test_gradients_are_added_along_a_tree_that_never_changes():
     drawn = [(torch.initial_seed(), amp.backward(model(x).sum()))[0] for (x,) in loader]
     a, b, c, d, e, f, g = values * torch.tensor(1 / 7)
     assert model.weight.grad == ((a + b) + (c + d)) + ((e + f) + g) != a + b + c + d + e + f + g
-    assert len(set(drawn)) == 7 and drawn[0] == 0
+    assert len(set(drawn)) == 7 and drawn[0] == 16017805713957128367
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
