@@ -27,6 +27,8 @@ def take_over_sums(model: nn.Module) -> None:
             "SyncBatchNorm normalizes over whichever micro-batches the ranks run at one time, so "
             "its results depend on their number. With loader=, use BatchNorm or GroupNorm."
         )
+    if any(wrapper.static_graph for wrapper in _wrappers(model)):
+        raise ValueError("with loader=, DDP adds no gradients, so turn its static_graph off")
     _summed_exactly.update(model.modules())
 
 

@@ -5,6 +5,7 @@
 #include <ATen/ops/cat.h>
 
 #include "amp/gradients.h"
+#include "support/report.h"
 
 namespace dlrt {
 namespace {
@@ -43,7 +44,10 @@ void spread(const at::Tensor& flat, const TensorList& targets) {
 /// A quantization observer, say, resizes its buffers in its first forward pass.
 void overwrite(const std::function<TensorList()>& list, const TensorList& values) {
   const TensorList buffers = list ? list() : TensorList();
-  for (size_t i = 0; i < std::min(buffers.size(), values.size()); ++i) {
+  require(buffers.size() == values.size(),
+          "a forward pass has set a buffer that was None, so it would depend on which micro-batch "
+          "a rank runs first. Give it its value before training, or make it persistent=False.");
+  for (size_t i = 0; i < buffers.size(); ++i) {
     if (buffers[i].sizes() != values[i].sizes()) {
       buffers[i].set_data(values[i].clone());
     } else {

@@ -118,18 +118,14 @@ std::optional<LocalGradients> GlobalWindow::add(const std::vector<at::Tensor>& p
                                                 const at::Tensor& loss,
                                                 const std::optional<at::Tensor>& weight,
                                                 GradScaler& scaler) {
-  require(
-      deliveries_ > 0,
-      "backward() needs a new micro-batch from the loader that MixedPrecision was given. Call it "
-      "once for each, with the sum of your losses.");
+  require(deliveries_ > 0,
+          "backward() needs a new micro-batch from its loader. Call it once for each, with the sum "
+          "of your losses. A loader serves only the MixedPrecision that was given it last.");
   require(
       deliveries_ == 1 && is_open_ == (micro_.turn > 0),
       "the loader has given micro-batches that backward() has not been called for. Iterate over "
-      "it directly, with no prefetching wrapper, and pass weight=0 to leave one out.");
-  require(micro_.turn == 0 || is_weighted_ == weight.has_value(),
-          "pass weight= for all micro-batches of a global batch, or for none");
+      "it directly, with no prefetching wrapper, and pass weight=0 for one that is not to count.");
   require_scalar_loss(loss);
-  is_weighted_ = weight.has_value();
   const auto count = static_cast<double>(micro_.count);
   // By default they are weighted by their samples, so that the weights' mean is 1.
   const double by_size =
@@ -148,9 +144,14 @@ std::optional<LocalGradients> GlobalWindow::add(const std::vector<at::Tensor>& p
   if (is_open_) return std::nullopt;
 
   const at::NoGradGuard no_grad;
-  const at::Tensor inverse = at::where(sums[0].gt(0), sums[0].reciprocal(), 0.0);
-  if (is_weighted_ && !is_sharded) multiply(dense_gradients(parameters), inverse.mul(count));
-  loss_ = sums[1].mul(inverse);
+  const auto over_weights = [&](const at::Tensor& value) {
+    return at::where(sums[0].gt(0), value.div(sums[0]), 0.0);
+  };
+  // By the sum, since only some ranks may have been given weights.
+  if (const at::Tensor factor = over_weights(at::scalar_tensor(count, sums.options()));
+      !is_sharded && !(factor.is_cpu() && factor.item<double>() == 1))
+    multiply(dense_gradients(parameters), factor);
+  loss_ = over_weights(sums[1]);
   buffers_.end(sums.slice(0, 2));
   options_.loader->end_global_batch();
   seed(micro_.count);  // What the script draws before the next one is then alike too.

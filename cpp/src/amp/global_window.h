@@ -46,7 +46,6 @@ class GlobalWindow {
   MicroBatch micro_;
   int64_t deliveries_ = 0;  ///< Since the last backward pass, in the same loop.
   bool is_open_ = false;
-  bool is_weighted_ = false;
   at::Tensor loss_;
   const std::shared_ptr<const MicroBatchLoader::Listener> listener_;
 };

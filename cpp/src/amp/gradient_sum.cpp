@@ -77,12 +77,15 @@ void GradientSum::take_gradients(size_t first, size_t end) {
               "MixedPrecision with a loader cannot add sparse gradients. Pass sparse=False to the "
               "model's embeddings, or use accumulate in place of the loader.");
       slots_[i].is_used = true;
-      // A backward pass in a CUDA graph leaves gradients in memory that its next replay overwrites.
-      const bool is_kept = micro_.number % 2 == 0 || micro_.turn == 0;
-      if (gradient.is_cuda() && is_kept && !micro_.is_last()) gradient = gradient.clone();
+      // Autograd may give two parameters views of one gradient.
+      if (!storages_.insert(gradient.storage().unsafeGetStorageImpl()).second)
+        gradient = gradient.clone();
       gradient = gradient.resolve_conj().resolve_neg();
     }
-    trees_[i].push({micro_.number}, std::move(gradient));
+    trees_[i].push({micro_.number}, gradient);
+    // A backward pass in a CUDA graph leaves gradients in memory that its next replay overwrites.
+    if (gradient.defined() && gradient.is_cuda() && !micro_.is_last())
+      trees_[i].copy_if_kept(gradient);
   }
   if (end < slots_.size()) return;
   at::Tensor totals = totals_;
@@ -117,6 +120,7 @@ at::Tensor GradientSum::add(const MicroBatch& micro, const at::Tensor& totals,
   micro_ = micro;
   totals_ = totals;
   scattered_ = 0;
+  storages_.clear();
   if (micro.samples > 0) {
     // Reentrant activation checkpointing adds to a shared parameter several times in one pass, so
     // a pass has to be seen before any can be overlapped.

@@ -3,6 +3,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <mutex>
+#include <unordered_set>
 
 #include "amp/bucket_exchange.h"
 
@@ -61,6 +62,7 @@ class GradientSum {
   bool is_overlapping_ = false;
   bool knows_arrivals_ = false;
   size_t scattered_ = 0;
+  std::unordered_set<const void*> storages_;  ///< Of this backward pass's gradients.
   std::vector<std::shared_ptr<void>> hooks_;
 };
 

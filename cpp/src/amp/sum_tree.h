@@ -22,6 +22,8 @@ class SumTree {
  public:
   /// `place` follows the last one. `sum` may be added to in place, now or later.
   void push(Subtree place, at::Tensor sum);
+  /// If the last sum is `borrowed` itself, replaces it with a copy.
+  void copy_if_kept(const at::Tensor& borrowed);
   /// One for each of `subtrees_between`. They are taken out.
   std::vector<at::Tensor> take_sums();
   /// The sum of all, which must have begun with micro-batch 0. It is taken out.

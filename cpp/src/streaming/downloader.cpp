@@ -40,7 +40,9 @@ std::shared_future<void> Downloader::start(std::function<void()> work, bool is_u
   const std::scoped_lock lock(mutex_);
   std::shared_future<void> result =
       (is_urgent ? urgent_ : later_).emplace_back(std::move(work)).get_future();
-  if (idle_ < urgent_.size() + later_.size() && threads_.size() < most_downloads())
+  // Work may start more while the destructor joins the threads.
+  if (!stop_.stop_requested() && idle_ < urgent_.size() + later_.size() &&
+      threads_.size() < most_downloads())
     threads_.push_back(start_thread("dlrt-download", [this] { serve(); }));
   changed_.notify_one();
   return result;

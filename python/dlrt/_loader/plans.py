@@ -130,7 +130,7 @@ class SamplerOrder:
 
     def steps(self, cursor: _C.Cursor, pool: Pool) -> Iterator[Step]:
         self._memory.begin()
-        if cursor.position == 0:
+        if cursor.position == cursor.turn == 0:
             self._mark = _Mark(self._read())
         return _dispatch(self._tasks(cursor, self._mark), pool)
 
@@ -263,6 +263,8 @@ class SamplerOrder:
             ):
                 self._write(mark.at_start, not rewinds)
                 self._skip(items, position, mark.digest, digest)
+        elif cursor.turn > 0:
+            self._write(mark.at_start)
         while group := list(itertools.islice(items, self._options.global_size)):
             if self._options.micro_batch_size is not None:
                 digest.add_each(group)

@@ -25,6 +25,7 @@ class Awkward(nn.Module):
         self.shared = nn.Linear(3, 3)
         self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
         self.rare, self.never = nn.Linear(3, 3), nn.Linear(3, 3)
+        self.twins = nn.ParameterList([torch.zeros(3), torch.zeros(3)])
         self.wide = nn.Parameter(torch.randn(width))
         self.to(memory_format=torch.channels_last)
 
@@ -33,6 +34,7 @@ class Awkward(nn.Module):
         for _ in range(2):
             x = checkpoint(self.shared, x, use_reentrant=True)
         x = self.rare(x) if np.random.random() < 0.15 else x
+        x = x + (self.twins[0].view(1, 3) + self.twins[1].view(1, 3))  # They get one gradient.
         return self.spectral(x) * random.random() * self.wide[:3]
 
 
@@ -58,7 +60,9 @@ def job(count=23, size=14, micro=2, dtype=None, weighs=False, wraps=False, width
     def learn(x):
         with amp.autocast():
             loss = (model(x).float() - 1).square().mean()
-        return amp.backward(loss, weight=x[0, 0, 0, 0].relu() if weighs else None)
+        return amp.backward(
+            loss, weight=x[0, 0, 0, 0].relu() if weighs and x[0, 0, 0, 1] < 1 else None
+        )
 
     return dict(model=model, optimizer=optimizer, amp=amp, loader=loader), learn
 
@@ -112,14 +116,16 @@ def test_the_bits_are_the_same_on_any_number_of_ranks():
 def train_from(directory, fetches):
     """Leaves the loop with a batch in hand, which may be in the middle of a rank's share."""
     state, learn = job(count=60, has_sampler=True)
+    drawn = []
     with dlrt.CheckpointManager(directory, state) as checkpoints:
-        checkpoints.restore()
+        if checkpoints.restore():
+            drawn.append(torch.rand(1))
         for (x,) in state["loader"]:
             if checkpoints.current_step == fetches:
                 return None
             if learn(x):
                 checkpoints.step()
-    return result(state)
+    return result(state), drawn
 
 
 @pytest.mark.slow
@@ -127,7 +133,8 @@ def test_a_run_that_leaves_its_loop_goes_on_with_other_ranks(tmp_path):
     (straight,) = on_ranks(1, train_from, tmp_path / "straight", None)
     for ranks, step in [(4, 1), (1, 2)]:
         on_ranks(ranks, train_from, tmp_path / "run", step)
-    assert_same(on_ranks(3, train_from, tmp_path / "run", None)[2], straight)
+    first, _, added = on_ranks(3, train_from, tmp_path / "run", None)
+    assert_same(added, (straight[0], first[1]))
 
 
 def train_sharded(shards):
@@ -216,6 +223,26 @@ def test_the_ranks_get_each_micro_batch_once(ranks):
     assert sorted(itertools.chain(*map(shares, range(ranks)))) == expected
 
 
+@pytest.mark.parametrize("looks_at", [1, 2, 3])
+def test_a_look_at_the_next_micro_batch_changes_nothing(looks_at):
+    def batches(looks_at):
+        sampler = torch.utils.data.RandomSampler(
+            range(8), generator=torch.Generator().manual_seed(0)
+        )
+        loader = dlrt.DataLoader(
+            range(8), sampler=sampler, global_batch_size=4, micro_batch_size=2, seed=0
+        )
+        seen = []
+        for batch in loader:
+            seen.append(batch.tolist())
+            if len(seen) == looks_at:
+                assert loader.peek().tolist() == straight[looks_at]
+        return seen
+
+    straight = batches(None)
+    assert batches(looks_at) == straight
+
+
 def test_too_many_ranks_are_refused_with_the_remedy():
     with pytest.raises(ValueError, match=r"Run on at most 3\. For more, lower micro_batch_size"):
         dlrt.DataLoader(samples(9), global_batch_size=6, micro_batch_size=2, rank=0, world_size=4)
@@ -252,5 +279,10 @@ def test_settings_that_cannot_be_exact_are_refused():
             loader = dlrt.DataLoader(samples(9), **loading)
             dlrt.MixedPrecision(model, optimizer, loader=loader, **options)
     loader = dlrt.DataLoader(samples(9), micro_batch_size=2, **given)
+    model.register_buffer("late", None)
+    amp = dlrt.MixedPrecision(model, optimizer, loader=loader)
+    (model.late,) = next(iter(loader))
+    with pytest.raises(ValueError, match="a buffer that was None"):
+        amp.backward(model(torch.ones(2)).sum())
     with pytest.raises(ValueError, match="SyncBatchNorm"):
         dlrt.MixedPrecision(model.append(nn.SyncBatchNorm(2)), optimizer, loader=loader)

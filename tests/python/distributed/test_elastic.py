@@ -10,7 +10,7 @@ import pytest
 
 import dlrt
 from helpers import assert_same, eventually
-from launching import TORCHRUN, environment, launch, torchrun
+from launching import TORCHRUN, environment, free_port, launch
 from namespaces import hosts_on_a_switch, kill_all_in
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,8 @@ SCRIPT = Path(__file__).with_name("elastic.py")
 
 
 def test_an_agent_that_could_take_in_no_node_is_refused_with_the_remedy(tmp_path):
-    command = torchrun(1, "--nnodes", "1:2", "--rdzv-conf=last_call_timeout=0")
+    command = [*TORCHRUN, "--nnodes", "1:2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=0"]
     with pytest.raises(AssertionError, match="Start it as: TORCH_DISABLE_SHARE"):
         launch(*command, SCRIPT, tmp_path, "node")
 

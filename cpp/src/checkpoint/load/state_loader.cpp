@@ -87,8 +87,11 @@ StateLoader::StateLoader(CheckpointReader& checkpoint, const RankGroup& ranks, c
     return std::pair(load.object->role() != Stateful::Role::Other, load.object->role());
   });
   for (Load& load : loads_) bind(load, is_new_rank);
-  // Another rank's random state would give two ranks the same draws.
-  if (random != nullptr && !is_new_rank)
+  // Another rank's random state would give two ranks the same draws, which only an elastic run
+  // wants.
+  const bool is_elastic =
+      std::ranges::any_of(objects, [](const auto& each) { return each.second->is_elastic(); });
+  if (random != nullptr && (!is_new_rank || is_elastic))
     random_state_ =
         load_planner_.with_tensors(load_planner_.with_stand_ins(saved.random, "random"), {});
   load_planner_.reader.verify();
