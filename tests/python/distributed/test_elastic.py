@@ -20,7 +20,7 @@ SCRIPT = Path(__file__).with_name("elastic.py")
 
 def test_an_agent_that_could_take_in_no_node_is_refused_with_the_remedy(tmp_path):
     command = [*TORCHRUN, "--nnodes", "1:2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
-    command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=0"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=1"]
     with pytest.raises(AssertionError, match="Start it as: TORCH_DISABLE_SHARE"):
         launch(*command, SCRIPT, tmp_path, "node")
 
