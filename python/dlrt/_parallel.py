@@ -27,6 +27,20 @@ def take_over_sums(model: nn.Module) -> None:
             "SyncBatchNorm normalizes over whichever micro-batches the ranks run at one time, so "
             "its results depend on their number. With loader=, use BatchNorm or GroupNorm."
         )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError(
+            "a lazy layer would take its weights from whichever micro-batch a rank runs first. "
+            "With loader=, run one forward pass before you create the optimizer."
+        )
+    if any(
+        getattr(module, "max_norm", None) is not None
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    ):
+        raise ValueError(
+            "max_norm changes the rows that a rank happens to look up, so the ranks' weights would "
+            "differ. With loader=, call renorm_ on the whole embedding after each update instead."
+        )
     if any(wrapper.static_graph for wrapper in _wrappers(model)):
         raise ValueError("with loader=, DDP adds no gradients, so turn its static_graph off")
     _summed_exactly.update(model.modules())
@@ -105,7 +119,9 @@ def _local_gradients(size: int, parameters: list[Any]) -> list[tuple[torch.Tenso
 
 def settle_buckets(models: Iterable[nn.Module]) -> None:
     """Makes DDP sum in the same order after a restart. cpp/src/c10d/buckets.h says why."""
-    models = [model for model in models if model not in _summed_exactly]
+    models = list(models)
+    if any(model in _summed_exactly for model in models):
+        return
     if rank_and_size()[1] < 3 or not models:  # The sum of two is the same in either order.
         return
     wrappers = [wrapper for model in models for wrapper in _wrappers(model)]

@@ -8,6 +8,8 @@
 #include <ATen/ops/where.h>
 #include <unistd.h>
 
+#include <unordered_set>
+
 #include "amp/gradient_hooks.h"
 #include "amp/gradients.h"
 #include "host/cores.h"
@@ -42,9 +44,11 @@ GlobalWindow::GlobalWindow(const MixedPrecisionOptions& options,
           "the model is inside a DistributedDataParallel, which would average its gradients too. "
           "Pass that wrapper to MixedPrecision, or use none.");
   std::vector<at::Tensor> all = parameters;
-  if (options.named_parameters) {
-    all.clear();
-    for (const auto& [name, parameter] : options.named_parameters()) all.push_back(parameter);
+  std::unordered_set<const void*> trained;
+  for (const at::Tensor& each : parameters) trained.insert(each.unsafeGetTensorImpl());
+  for (const auto& [name, each] :
+       options.named_parameters ? options.named_parameters() : NamedTensors()) {
+    if (!trained.contains(each.unsafeGetTensorImpl())) all.push_back(each);
   }
   for (const auto& list : {options.statistics, options.buffers}) {
     if (list) std::ranges::copy(list(), std::back_inserter(all));
@@ -78,12 +82,11 @@ void GlobalWindow::note_delivery(const MicroBatch& micro) {
 at::Tensor GlobalWindow::totals_of(const at::Tensor& loss, const at::Tensor& weight) const {
   const at::NoGradGuard no_grad;
   const at::Tensor own = beside(weight.to(c10::kFloat), loss).reshape(1);
-  std::vector parts{own, at::where(own.gt(0), loss.detach().reshape(1).to(c10::kFloat) * own, 0.0)};
-  if (const at::Tensor changes = buffers_.changes(); changes.defined()) {
-    const double share = static_cast<double>(micro_.samples) / static_cast<double>(micro_.total);
+  const double share = static_cast<double>(micro_.samples) / static_cast<double>(micro_.total);
+  std::vector parts{own, loss.detach().reshape(1).to(c10::kFloat) * own, own.new_full({1}, share)};
+  if (const at::Tensor changes = buffers_.changes(); changes.defined())
     parts.push_back(changes.to(own.options()).mul(share));
-  }
-  return at::cat(parts).to(device_);
+  return at::where(own.gt(0), at::cat(parts), 0.0).to(device_);
 }
 
 at::Tensor GlobalWindow::add_replicated(const std::vector<at::Tensor>& parameters,
@@ -99,7 +102,9 @@ at::Tensor GlobalWindow::add_replicated(const std::vector<at::Tensor>& parameter
             "only after backward() has returned true.");
     replicated_.emplace(std::move(trained), totals, options_.parallelism);
   }
-  return replicated_->add(micro_, totals, [&] { share.backward(); });
+  return replicated_->add(micro_, totals, [&] {
+    if (share.defined()) share.backward();
+  });
 }
 
 at::Tensor GlobalWindow::add_sharded(const std::vector<at::Tensor>& parameters,
@@ -125,7 +130,6 @@ std::optional<LocalGradients> GlobalWindow::add(const std::vector<at::Tensor>& p
       deliveries_ == 1 && is_open_ == (micro_.turn > 0),
       "the loader has given micro-batches that backward() has not been called for. Iterate over "
       "it directly, with no prefetching wrapper, and pass weight=0 for one that is not to count.");
-  require_scalar_loss(loss);
   const auto count = static_cast<double>(micro_.count);
   // By default they are weighted by their samples, so that the weights' mean is 1.
   const double by_size =
@@ -133,11 +137,20 @@ std::optional<LocalGradients> GlobalWindow::add(const std::vector<at::Tensor>& p
   at::Tensor own = checked_weight(weight.value_or(at::scalar_tensor(by_size, c10::kDouble)), loss);
   if (micro_.samples == 0) own = own.new_zeros({});
 
-  const at::Tensor totals = totals_of(loss, own);
   const bool is_sharded = options_.parallelism.shards != nullptr;
-  const at::Tensor sums =
-      is_sharded ? add_sharded(parameters, loss, own, totals, scaler)
-                 : add_replicated(parameters, scaler.scale(loss.mul(own.div(count))), totals);
+  // FSDP needs every backward pass, and a weight on a device cannot be read without a wait.
+  const bool is_left_out = !is_sharded && own.is_cpu() && !own.is_nonzero();
+  if (!is_left_out || loss.numel() != 1) require_scalar_loss(loss);
+
+  const at::Tensor totals = totals_of(loss, own);
+  at::Tensor sums;
+  if (is_sharded) {
+    sums = add_sharded(parameters, loss, own, totals, scaler);
+  } else {
+    // Scaled in any case, since the scaler starts at its first loss.
+    const at::Tensor share = scaler.scale(loss.to(device_).mul(own.div(count)));
+    sums = add_replicated(parameters, is_left_out ? at::Tensor() : share, totals);
+  }
   buffers_.rewind(micro_);
   deliveries_ = 0;
   is_open_ = !micro_.is_last();
@@ -152,7 +165,7 @@ std::optional<LocalGradients> GlobalWindow::add(const std::vector<at::Tensor>& p
       !is_sharded && !(factor.is_cpu() && factor.item<double>() == 1))
     multiply(dense_gradients(parameters), factor);
   loss_ = over_weights(sums[1]);
-  buffers_.end(sums.slice(0, 2));
+  buffers_.end(at::where(sums[2].gt(0), sums.slice(0, 3).div(sums[2]), 0.0));
   options_.loader->end_global_batch();
   seed(micro_.count);  // What the script draws before the next one is then alike too.
   return LocalGradients(parameters, options_.parallelism);

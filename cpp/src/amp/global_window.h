@@ -28,7 +28,8 @@ class GlobalWindow {
  private:
   void note_delivery(const MicroBatch& micro);
   void seed(int64_t number) const;
-  /// The micro-batch's weight, its weighted loss, and its share of the statistics' changes.
+  /// The micro-batch's weight, its weighted loss, its share of the samples, and that share of the
+  /// statistics' changes. All are 0 if the weight is.
   at::Tensor totals_of(const at::Tensor& loss, const at::Tensor& weight) const;
   /// These give the sum of `totals` once the global batch is whole.
   at::Tensor add_replicated(const std::vector<at::Tensor>& parameters, const at::Tensor& share,

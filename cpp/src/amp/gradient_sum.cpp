@@ -127,7 +127,6 @@ at::Tensor GradientSum::add(const MicroBatch& micro, const at::Tensor& totals,
     is_overlapping_ = micro.is_last() && knows_arrivals_;
     const auto restore = c10::make_scope_exit([&] { is_overlapping_ = false; });
     backward();
-    knows_arrivals_ = true;
   }
   for (Slot& slot : slots_) {
     if (slot.arrivals > slot.expected && slot.bucket < scattered_) {
@@ -136,6 +135,7 @@ at::Tensor GradientSum::add(const MicroBatch& micro, const at::Tensor& totals,
           "had already been sent. Pass use_reentrant=False to activation checkpointing.");
     }
     slot.expected = std::max(slot.expected, slot.arrivals);
+    knows_arrivals_ = knows_arrivals_ || slot.arrivals > 0;
   }
 
   const at::NoGradGuard no_grad;

@@ -281,7 +281,11 @@ bool MixedPrecision::backward(const at::Tensor& loss, const std::optional<at::Te
     const auto gradients = global->add(parameters, loss, weight, impl_->scaler);
     if (!gradients) return false;
     impl_->mend_statistics();
-    impl_->update(*gradients);
+    if (!dense_gradients(gradients->parameters).empty()) {
+      impl_->update(*gradients);
+    } else if (impl_->options.scheduler) {  // Every micro-batch was left out.
+      impl_->options.scheduler();
+    }
     return true;
   }
   impl_->window.add(parameters, loss, weight, impl_->scaler);

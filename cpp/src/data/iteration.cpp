@@ -52,7 +52,9 @@ bool Iteration::next(int64_t token, BatchReader& reader, Progress::OuterLock out
     place_ = place;
     if (!sent->item.is_batch) continue;
     delivered_at_ = *cursor;
-    delivered_part_ = progress_.advance(sent->item.position, sent->item.samples, waited.count());
+    const auto part = progress_.advance(sent->item.position, sent->item.samples, waited.count());
+    if (!part) continue;
+    delivered_part_ = *part;
     return true;
   }
   return false;

@@ -1,6 +1,7 @@
 #include "data/progress.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/core/grad_mode.h>
 
 #include <algorithm>
 #include <bit>
@@ -112,24 +113,41 @@ std::optional<Cursor> Progress::next(int64_t iteration, OuterLock outer) {
   return std::nullopt;
 }
 
-int64_t Progress::advance(int64_t position, int64_t samples, double seconds) {
+std::optional<int64_t> Progress::advance_micro_batch(int64_t position,
+                                                     std::unique_lock<std::mutex>& lock) {
+  const auto tell = listener_.lock();
+  const uint64_t nodes = at::sequence_number::peek();
+  const bool follows_training = std::exchange(autograd_nodes_, nodes) != nodes;
+  if (std::exchange(phase_, Phase::Running) == Phase::Running && follows_training && !tell) {
+    fail(
+        "a loader with a micro_batch_size is being trained on, but MixedPrecision was not given it "
+        "as loader=, so its micro-batches would not make one update. Pass it there. To evaluate, "
+        "turn gradients off.");
+  }
+  MicroBatch micro = micro_batch_at(cursor_, position - cursor_.position, options_);
+  micro.pass = jumps_;
+  if (micro.is_last()) {
+    stats_.samples += (uncounted_ += micro.total) / options_.world_size;
+    uncounted_ %= options_.world_size;
+  }
+  unfinished_ = cursor_;
+  if (micro.is_last() && !tell) unfinished_.reset();
+  cursor_ = cursor_.after({.next = position, .is_last = micro.is_last()});
+  // An evaluation over the training loader would count it twice.
+  if (tell && micro.samples == 0 && !cursor_.in_lockstep && !at::GradMode::is_enabled())
+    return std::nullopt;
+  lock.unlock();
+  if (tell) (*tell)(micro);
+  return micro.number;
+}
+
+std::optional<int64_t> Progress::advance(int64_t position, int64_t samples, double seconds) {
   std::unique_lock lock(mutex_);
   reader_ = std::this_thread::get_id();
-  phase_ = Phase::Running;
   stats_.wait_seconds += seconds;
   count_time();
-  if (options_.micro_batch_size) {
-    MicroBatch micro = micro_batch_at(cursor_, position - cursor_.position, options_);
-    micro.pass = jumps_;
-    stats_.samples += micro.samples;
-    const auto tell = listener_.lock();
-    unfinished_ = cursor_;
-    if (micro.is_last() && !tell) unfinished_.reset();
-    cursor_ = cursor_.after({.next = position, .is_last = micro.is_last()});
-    lock.unlock();
-    if (tell) (*tell)(micro);
-    return micro.number;
-  }
+  if (options_.micro_batch_size) return advance_micro_batch(position, lock);
+  phase_ = Phase::Running;
   recent_.push_back(cursor_);
   if (std::ssize(recent_) > ReadAhead::most_batches + 1) recent_.pop_front();
   cursor_.position = position;
@@ -213,8 +231,8 @@ void Progress::note_step() {
   if (cursor_.turn > 0) {
     fail<CheckpointError>(
         "step() was called between the micro-batches of a global batch, of which ranks have "
-        "different numbers. Call it only after an update: if amp.backward(loss): "
-        "checkpoints.step()");
+        "different numbers. Give MixedPrecision the loader as loader=, and call step() only after "
+        "an update.");
   }
   if (phase_ == Phase::Running && read_ahead_.has_fetched() &&
       reader_ != std::this_thread::get_id()) {

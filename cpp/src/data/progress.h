@@ -43,7 +43,8 @@ class Progress final : public Stateful, public MicroBatchLoader {
   bool is_at_end() const;
   /// A batch of `samples` was handed over, for which the loop had waited `seconds`. Its global
   /// batch ends at `position`. Returns its number there: the rank, or that of the micro-batch.
-  int64_t advance(int64_t position, int64_t samples, double seconds);
+  /// Returns nothing for padding that the loop need not get.
+  std::optional<int64_t> advance(int64_t position, int64_t samples, double seconds);
   void end_epoch(OuterLock outer = nullptr);
 
   /// Where the next batch starts, unless its epoch has none left.
@@ -85,6 +86,7 @@ class Progress final : public Stateful, public MicroBatchLoader {
   void exhaust(std::unique_lock<std::mutex>& lock, OuterLock outer);
   void tell_managers(std::unique_lock<std::mutex>& lock, OuterLock outer, EpochEvent event);
   void count_time();
+  std::optional<int64_t> advance_micro_batch(int64_t position, std::unique_lock<std::mutex>& lock);
 
   const LoaderOptions options_;
   const bool sharded_;
@@ -105,6 +107,7 @@ class Progress final : public Stateful, public MicroBatchLoader {
   /// Where the global batch began, from its first micro-batch until it has been trained on.
   std::optional<Cursor> unfinished_;
   std::weak_ptr<const Listener> listener_;
+  int64_t uncounted_ = 0;  ///< Samples that did not divide among the ranks, for `stats_`.
   int64_t last_samples_ = 0;
   int64_t steps_ = 0;  ///< Those that it has given a batch to.
   uint64_t autograd_nodes_ = 0;

@@ -191,6 +191,45 @@ def test_running_statistics_take_one_step_towards_the_mean_of_the_micro_batches(
     assert model.num_batches_tracked == 1
 
 
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_a_micro_batch_of_no_weight_leaves_no_trace(dtype):
+    x, model = torch.randn(12, 4), nn.BatchNorm1d(4, momentum=1)
+    x[3:] = torch.nan
+    loader = dlrt.DataLoader(Tensors(x), global_batch_size=6, micro_batch_size=3)
+    optimizer = torch.optim.AdamW(model.parameters())
+    amp = dlrt.MixedPrecision(model, optimizer, loader=loader, dtype=dtype)
+    for (part,) in loader:
+        amp.backward(model(part).mean(), weight=0 if part.isnan().any() else None)
+    torch.testing.assert_close(model.running_mean, x[:3].mean(0))
+    assert (amp.skipped_steps, optimizer.state[model.bias]["step"]) == (0, 1)
+
+
+def evaluate_on_the_training_loader():
+    torch.manual_seed(torch.distributed.get_rank())
+    model, outside = nn.Linear(1, 1), nn.Linear(1, 1)
+    loader = dlrt.DataLoader(range(7), global_batch_size=6, micro_batch_size=2, seed=0)
+    amp = dlrt.MixedPrecision(model, torch.optim.SGD(outside.parameters()), loader=loader)
+    with torch.no_grad():
+        seen = torch.cat(list(loader)).tolist()
+    return seen, loader.stats().samples, (model.weight.item(), outside.weight.item(), amp.dtype)
+
+
+@pytest.mark.slow
+def test_ranks_start_alike_and_an_evaluation_gets_no_padding():
+    seen, counts, weights = zip(*on_ranks(3, evaluate_on_the_training_loader), strict=True)
+    assert (seen, counts, len(set(weights))) == (([0, 1, 6], [2, 3], [4, 5]), (2, 2, 2), 1)
+
+
+def test_training_on_micro_batches_that_make_no_update_is_refused():
+    model, loader = (
+        nn.Linear(3, 1),
+        dlrt.DataLoader(samples(9), global_batch_size=4, micro_batch_size=2),
+    )
+    with pytest.raises(RuntimeError, match="was not given it as loader="):
+        for (x,) in loader:
+            model(x).sum().backward()
+
+
 def test_gradients_are_added_along_a_tree_that_never_changes():
     values = torch.tensor([1e8, 3, -1e8, 5, 2, 1, 9]) * 7
     model = nn.Linear(1, 1, bias=False)
@@ -284,5 +323,6 @@ def test_settings_that_cannot_be_exact_are_refused():
     (model.late,) = next(iter(loader))
     with pytest.raises(ValueError, match="a buffer that was None"):
         amp.backward(model(torch.ones(2)).sum())
-    with pytest.raises(ValueError, match="SyncBatchNorm"):
-        dlrt.MixedPrecision(model.append(nn.SyncBatchNorm(2)), optimizer, loader=loader)
+    for layer in (nn.SyncBatchNorm(2), nn.LazyLinear(2), nn.Embedding(2, 2, max_norm=1)):
+        with pytest.raises(ValueError, match="With loader="):
+            dlrt.MixedPrecision(layer, optimizer, loader=loader)
