@@ -58,6 +58,7 @@ void BucketExchange::scatter(std::span<SumTree> trees, int64_t count) {
     std::vector<at::Tensor> sources;
     for (size_t i = 0; i < views.size(); ++i) {
       if (at::Tensor& sum = sums[i].at(round); sum.defined()) {
+        if (sum.is_same(views[i])) continue;
         targets.push_back(views[i]);
         sources.push_back(std::move(sum));
       } else {
@@ -67,7 +68,7 @@ void BucketExchange::scatter(std::span<SumTree> trees, int64_t count) {
     if (!targets.empty()) at::_foreach_copy_(targets, sources);
   };
   const auto width_bytes = width_ * static_cast<int64_t>(flat_.element_size());
-  received_.clear();
+  received_.resize(rounds);
   waits_.clear();
   for (size_t round = 0; round < rounds; ++round) {
     std::vector<int64_t> sizes;
@@ -82,8 +83,10 @@ void BucketExchange::scatter(std::span<SumTree> trees, int64_t count) {
       sent = round == 0 ? flat_ : at::zeros(flat_.sizes(), flat_.options());
       pack(round, round == 0 ? views_ : views_of(sent));
     }
-    received_.push_back(at::empty({senders * width_}, flat_.options()));
-    waits_.push_back(parallelism_.collectives.all_to_all(received_.back().view(c10::kByte),
+    at::Tensor& received = received_[round];
+    if (!received.defined() || received.numel() != senders * width_)
+      received = at::empty({senders * width_}, flat_.options());
+    waits_.push_back(parallelism_.collectives.all_to_all(received.view(c10::kByte),
                                                          sent.view(c10::kByte), std::move(sizes),
                                                          std::vector(ranks, own_bytes)));
   }
@@ -97,7 +100,8 @@ void BucketExchange::gather() {
     for (size_t round = 0; round < theirs.size(); ++round)
       tree.push(theirs[round], received_[round].narrow(0, width_ * taken[round]++, width_));
   }
-  received_.clear();
+  // A device's allocator keeps freed memory, but a CPU's would have to fault it in again.
+  received_.resize(flat_.is_cpu() ? 1 : 0);
   waits_ = {parallelism_.collectives.all_gather(flat_.view(c10::kByte),
                                                 tree.take_total().view(c10::kByte))};
 }

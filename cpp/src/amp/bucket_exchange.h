@@ -12,6 +12,10 @@ class BucketExchange {
   /// `likes` have the shapes and strides of the sums, and one type and device.
   BucketExchange(std::vector<at::Tensor> likes, const Parallelism& parallelism);
 
+  /// Where tensor `i` of this rank's first subtree is sent from. A sum that is made there needs no
+  /// copy.
+  const at::Tensor& place_of(size_t i) const { return views_[i]; }
+
   /// Every rank calls these three in this order. `trees` has one for each tensor, with this rank's
   /// share of `count` micro-batches. They are emptied.
   void scatter(std::span<SumTree> trees, int64_t count);

@@ -63,30 +63,41 @@ bool GradientSum::suits(const std::vector<at::Tensor>& parameters, const at::Ten
 void GradientSum::note_arrival(size_t slot) {
   const std::scoped_lock lock(mutex_);
   if (++slots_[slot].arrivals != slots_[slot].expected || !is_overlapping_) return;
+  const at::NoGradGuard no_grad;
+  take_gradient(slot);  // At once, so that the next one gets its memory.
+  if (!micro_.is_last()) return;
   --buckets_[slots_[slot].bucket].unready;
   // In one order on all ranks. The last says which parameters were used, and so has to wait.
   while (scattered_ + 1 < buckets_.size() && buckets_[scattered_].unready == 0) scatter_next();
 }
 
+void GradientSum::take_gradient(size_t index) {
+  Slot& slot = slots_[index];
+  if (std::exchange(slot.is_taken, true)) return;
+  SumTree& tree = trees_[index];
+  at::Tensor gradient = std::exchange(slot.parameter.mutable_grad(), {});
+  if (!gradient.defined()) return tree.push({micro_.number}, {});
+  require(gradient.layout() == c10::kStrided,
+          "MixedPrecision with a loader cannot add sparse gradients. Pass sparse=False to the "
+          "model's embeddings, or use accumulate in place of the loader.");
+  slot.is_used = true;
+  if (micro_.turn == 0 && !buckets_.empty()) {
+    const Bucket& bucket = buckets_[slot.bucket];
+    return tree.push({micro_.number},
+                     bucket.exchange.place_of(index - bucket.first).copy_(gradient));
+  }
+  gradient = gradient.resolve_conj().resolve_neg();
+  tree.push({micro_.number}, gradient);
+  if (!tree.ends_with(gradient)) return;
+  // Autograd may give two parameters views of one gradient; and a backward pass in a CUDA graph
+  // leaves gradients in memory that its next replay overwrites.
+  const bool is_shared = !storages_.insert(gradient.storage().unsafeGetStorageImpl()).second;
+  if (is_shared || (gradient.is_cuda() && !micro_.is_last())) tree.copy_last();
+}
+
 void GradientSum::take_gradients(size_t first, size_t end) {
   if (micro_.samples == 0) return;
-  for (size_t i = first; i < std::min(end, parameters_.size()); ++i) {
-    at::Tensor gradient = std::exchange(slots_[i].parameter.mutable_grad(), {});
-    if (gradient.defined()) {
-      require(gradient.layout() == c10::kStrided,
-              "MixedPrecision with a loader cannot add sparse gradients. Pass sparse=False to the "
-              "model's embeddings, or use accumulate in place of the loader.");
-      slots_[i].is_used = true;
-      // Autograd may give two parameters views of one gradient.
-      if (!storages_.insert(gradient.storage().unsafeGetStorageImpl()).second)
-        gradient = gradient.clone();
-      gradient = gradient.resolve_conj().resolve_neg();
-    }
-    trees_[i].push({micro_.number}, gradient);
-    // A backward pass in a CUDA graph leaves gradients in memory that its next replay overwrites.
-    if (gradient.defined() && gradient.is_cuda() && !micro_.is_last())
-      trees_[i].copy_if_kept(gradient);
-  }
+  for (size_t i = first; i < std::min(end, parameters_.size()); ++i) take_gradient(i);
   if (end < slots_.size()) return;
   at::Tensor totals = totals_;
   if (parallelism_.size > 1) {
@@ -115,7 +126,12 @@ at::Tensor GradientSum::add(const MicroBatch& micro, const at::Tensor& totals,
     std::ranges::fill(trees_, SumTree());
     for (Slot& slot : slots_) slot.is_used = false;
   }
-  for (Slot& slot : slots_) slot.arrivals = 0;
+  if (is_interrupted_ && micro.turn > 0)
+    fail("a backward pass of this global batch has failed, so it cannot be finished");
+  for (Slot& slot : slots_) {
+    slot.arrivals = 0;
+    slot.is_taken = false;
+  }
   for (Bucket& bucket : buckets_) bucket.unready = bucket.end - bucket.first;
   micro_ = micro;
   totals_ = totals;
@@ -124,15 +140,16 @@ at::Tensor GradientSum::add(const MicroBatch& micro, const at::Tensor& totals,
   if (micro.samples > 0) {
     // Reentrant activation checkpointing adds to a shared parameter several times in one pass, so
     // a pass has to be seen before any can be overlapped.
-    is_overlapping_ = micro.is_last() && knows_arrivals_;
+    is_interrupted_ = is_overlapping_ = knows_arrivals_ && !hooks_.empty();
     const auto restore = c10::make_scope_exit([&] { is_overlapping_ = false; });
     backward();
+    is_interrupted_ = false;
   }
   for (Slot& slot : slots_) {
-    if (slot.arrivals > slot.expected && slot.bucket < scattered_) {
+    if (slot.arrivals > slot.expected && slot.is_taken) {
       fail(
           "a parameter got more gradients in this backward pass than in any before, and the first "
-          "had already been sent. Pass use_reentrant=False to activation checkpointing.");
+          "had already been added. Pass use_reentrant=False to activation checkpointing.");
     }
     slot.expected = std::max(slot.expected, slot.arrivals);
     knows_arrivals_ = knows_arrivals_ || slot.arrivals > 0;

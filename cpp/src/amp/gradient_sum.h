@@ -36,14 +36,16 @@ class GradientSum {
   struct Slot {
     at::Tensor parameter;  ///< Undefined for the totals, which come last.
     size_t bucket = 0;
-    int64_t arrivals = 0;  ///< Of gradients, in this backward pass,
-    int64_t expected = 1;  ///< and the most that one has had.
-    bool is_used = false;  ///< By this rank, in this global batch.
+    int64_t arrivals = 0;   ///< Of gradients, in this backward pass,
+    int64_t expected = 1;   ///< and the most that one has had.
+    bool is_taken = false;  ///< In this backward pass.
+    bool is_used = false;   ///< By this rank, in this global batch.
   };
 
   void make_buckets(const at::Tensor& totals);
   void note_arrival(size_t slot);
-  /// Moves the gradients of these slots into their trees.
+  /// These move gradients into their trees, once for each backward pass.
+  void take_gradient(size_t index);
   void take_gradients(size_t first, size_t end);
   void scatter_next();
   at::Tensor finish_across_ranks();
@@ -60,6 +62,7 @@ class GradientSum {
   MicroBatch micro_;
   at::Tensor totals_;
   bool is_overlapping_ = false;
+  bool is_interrupted_ = false;  ///< By an error, with some gradients taken.
   bool knows_arrivals_ = false;
   size_t scattered_ = 0;
   std::unordered_set<const void*> storages_;  ///< Of this backward pass's gradients.

@@ -31,10 +31,6 @@ void SumTree::push(Subtree place, at::Tensor sum) {
   stack_.emplace_back(place, std::move(sum));
 }
 
-void SumTree::copy_if_kept(const at::Tensor& borrowed) {
-  if (at::Tensor& last = stack_.back().second; last.is_same(borrowed)) last = last.clone();
-}
-
 std::vector<at::Tensor> SumTree::take_sums() {
   std::vector<at::Tensor> sums;
   for (auto& [place, sum] : std::exchange(stack_, {})) sums.push_back(std::move(sum));

@@ -22,8 +22,9 @@ class SumTree {
  public:
   /// `place` follows the last one. `sum` may be added to in place, now or later.
   void push(Subtree place, at::Tensor sum);
-  /// If the last sum is `borrowed` itself, replaces it with a copy.
-  void copy_if_kept(const at::Tensor& borrowed);
+  /// Whether the last sum is that very tensor; and a way to replace it with a copy.
+  bool ends_with(const at::Tensor& sum) const { return stack_.back().second.is_same(sum); }
+  void copy_last() { stack_.back().second = stack_.back().second.clone(); }
   /// One for each of `subtrees_between`. They are taken out.
   std::vector<at::Tensor> take_sums();
   /// The sum of all, which must have begun with micro-batch 0. It is taken out.
