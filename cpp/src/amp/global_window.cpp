@@ -36,11 +36,8 @@ GlobalWindow::GlobalWindow(const MixedPrecisionOptions& options,
   if (device.is_cpu() && !user_chose_threads(std::getenv, "/proc/" + std::to_string(getppid())))
     at::set_num_threads(1);
   if (is_sharded) return;
-  if (parallelism.set_sync) {
-    parallelism.set_sync(false, false);
-    return;
-  }
-  require(std::ranges::none_of(parameters, has_reducer),
+  if (parallelism.set_sync) parallelism.set_sync(false, false);
+  require(parallelism.set_sync || std::ranges::none_of(parameters, has_reducer),
           "the model is inside a DistributedDataParallel, which would average its gradients too. "
           "Pass that wrapper to MixedPrecision, or use none.");
   std::vector<at::Tensor> all = parameters;
@@ -98,8 +95,8 @@ at::Tensor GlobalWindow::add_replicated(const std::vector<at::Tensor>& parameter
   }
   if (!replicated_ || !replicated_->suits(trained, totals)) {
     require(micro_.turn == 0,
-            "parameters were frozen or unfrozen inside a global batch. Do that "
-            "only after backward() has returned true.");
+            "parameters were frozen or unfrozen inside a global batch. Do that only after "
+            "backward() has returned true.");
     replicated_.emplace(std::move(trained), totals, options_.parallelism);
   }
   return replicated_->add(micro_, totals, [&] {
