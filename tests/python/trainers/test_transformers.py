@@ -291,9 +291,10 @@ def test_tensorboard_gets_one_curve_with_no_step_twice(run):
     ]["loss"]
 
 
-def test_what_could_not_resume_is_refused(run):
+def test_what_could_not_resume_is_refused(run, tmp_path, monkeypatch):
     from dlrt.transformers import SpotCallback
 
+    monkeypatch.chdir(tmp_path)  # The Trainer takes a URL for a relative path, and creates it.
     with pytest.raises(TypeError, match=r"no option miror\. Did you mean mirror"):
         SpotCallback(miror="s3://a/b")
     with pytest.raises(ValueError, match=r"output_dir is a URL.*mirror="):
