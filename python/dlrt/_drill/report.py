@@ -133,7 +133,7 @@ def check_landed(interruptions: list[Interruption], lives: list[Life]) -> None:
         )
 
 
-def difference(resumed: list[str], unrepeatable: list[str], *, is_resized: bool) -> Failure:
+def difference(resumed: list[str], unrepeatable: list[str], *, is_resized: bool = False) -> Failure:
     if unrepeatable:
         verdict = "the script is not repeatable. Two runs with no interruption differ in:"
     else:
