@@ -300,7 +300,7 @@ std::string RemoteSamples::download(Process& own, int64_t index, bool with_block
 }
 
 std::shared_future<void> RemoteSamples::start_download(
-    Process& own, int64_t index, std::function<void(std::string)> deliver) const {
+    Process& own, int64_t index, const std::function<void(std::string)>& deliver) const {
   const std::scoped_lock lock(own.mutex);
   // The first batch is quicker without its blocks.
   const bool with_block =
@@ -321,9 +321,9 @@ void RemoteSamples::gather(std::span<const Sample> samples) const {
         own.gathered.clear();
         own.gathered_bytes = 0;
       }
-      const size_t bytes = content.size();
-      if (own.gathered.try_emplace(sample.index, std::move(content)).second)
-        own.gathered_bytes += bytes;
+      std::string& place = own.gathered[sample.index];
+      own.gathered_bytes += content.size() - place.size();
+      place = std::move(content);
     }));
   }
   for (const auto& each : downloads) Downloader::wait(each);

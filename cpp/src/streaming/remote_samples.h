@@ -59,7 +59,7 @@ class RemoteSamples {
   void fetch(Process& own, const std::vector<Piece>& pieces) const;
   std::string download(Process& own, int64_t index, bool with_block) const;
   std::shared_future<void> start_download(Process& own, int64_t index,
-                                          std::function<void(std::string)> deliver) const;
+                                          const std::function<void(std::string)>& deliver) const;
 
   const std::vector<SampleRange> ranges_;
   std::function<std::vector<SampleRange>()> find_again_;
