@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dlrt
 from dlrt.data import Tensors
-from helpers import assert_same, snapshot
+from helpers import assert_same, command, snapshot
 from launching import on_ranks
 
 
@@ -135,6 +135,25 @@ def test_a_run_that_leaves_its_loop_goes_on_with_other_ranks(tmp_path):
         on_ranks(ranks, train_from, tmp_path / "run", step)
     first, _, added = on_ranks(3, train_from, tmp_path / "run", None)
     assert_same(added, (straight[0], first[1]))
+
+
+def train_with_a_meter(directory):
+    state, learn = job()
+    with dlrt.CheckpointManager(directory, state, meter=dlrt.Meter(directory)) as checkpoints:
+        checkpoints.restore()
+        for (x,) in state["loader"]:
+            if learn(x):
+                checkpoints.step()
+
+
+@pytest.mark.slow
+def test_a_report_draws_the_number_of_ranks_once_it_has_changed(tmp_path):
+    drawn, page = [], tmp_path / "page.html"
+    for ranks in (2, 1):
+        on_ranks(ranks, train_with_a_meter, tmp_path / "run")
+        assert command("report", tmp_path / "run", "--out", page)[0] == 0
+        drawn.append("<b>Ranks</b>" in page.read_text())
+    assert drawn == [False, True]
 
 
 def train_sharded(shards):
